@@ -1,0 +1,1 @@
+"""Kestrel against its peers. Run `python -m benchmarks --help` from the root of the repository."""

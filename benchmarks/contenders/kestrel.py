@@ -1,0 +1,38 @@
+"""Kestrel, called the plain way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import kestrel as ks
+
+from ..timing import Call
+from ..workloads import Array, Examples, Model, Setup
+
+
+@contextmanager
+def _using(threads: int) -> Iterator[None]:
+    ks.set_threads(threads)
+    yield
+
+
+def network(model: Model, output: str = "linear") -> ks.Network:
+    net = ks.Network(list(model.sizes), activation=model.activation, output=output, seed=0)
+    net.set_weights([array for layer in model.layers for array in layer])
+    return net
+
+
+def predict(model: Model, inputs: list[Array], threads: int) -> Call:
+    return Call("y = net.predict(x)", {"net": network(model)}, inputs, context=partial(_using, threads))
+
+
+def train(setup: Setup, examples: Examples, threads: int) -> Call:
+    net = network(setup.model, "softmax")
+    start = {"optimizer": getattr(ks, setup.optimizer)(setup.rate), "seed": 0}
+
+    def epoch(x: Array, labels: Array) -> None:
+        net.fit(x, labels, loss="cross_entropy", epochs=1, batch_size=setup.batch, progress=False, **start)
+        start.clear()  # later epochs continue the optimizer and the shuffle
+
+    layers = "list(zip(net.get_weights()[::2], net.get_weights()[1::2]))"
+    return Call("epoch(*x)", {"epoch": epoch, "net": net}, [examples], layers, partial(_using, threads))

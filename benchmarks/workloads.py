@@ -1,0 +1,141 @@
+"""The networks and training set-ups, their data, and the float64 reference that answers are checked against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import kestrel as ks
+
+from .options import Options
+
+Array = NDArray[Any]
+
+ACTIVATIONS = {
+    "relu": lambda z: np.maximum(z, 0),
+    "tanh": np.tanh,
+    "elu": lambda z: np.where(z > 0, z, np.expm1(np.minimum(z, 0))),
+}
+POOL_BYTES = 1 << 18  # many different inputs, yet too few to push the weights out of a 1 MiB L2
+POOL_INPUTS = 512
+TOLERANCE = 1e-4  # of the largest output: float32 rounding stays far below it, and bfloat16 far above
+
+
+class Examples(NamedTuple):
+    x: Array
+    labels: Array
+
+    def head(self, count: int) -> "Examples":
+        return Examples(self.x[:count], self.labels[:count])
+
+
+@dataclass(frozen=True)
+class Model:
+    """Dense layers with one activation between them and a linear output."""
+
+    sizes: tuple[int, ...]
+    activation: str = "relu"
+    mnist: bool = False  # whether its rows are MNIST's, or dense and normal
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self.sizes))
+
+    @cached_property
+    def layers(self) -> list[tuple[Array, Array]]:
+        """Xavier-uniform weights shaped (inputs, outputs), and biases large enough to be missed if dropped."""
+        rng = np.random.default_rng(self.sizes)
+        return [
+            (np.float32(rng.uniform(-1, 1, (k, n)) * np.sqrt(6 / (k + n))), np.float32(rng.normal(0, 0.02, n)))
+            for k, n in pairwise(self.sizes)
+        ]
+
+    @property
+    def flops(self) -> int:
+        """Of one row's forward pass."""
+        return sum(2 * k * n for k, n in pairwise(self.sizes))
+
+    def reference(self, x: Array, layers: Sequence[tuple[ArrayLike, ArrayLike]] = ()) -> Array:
+        """The output in float64, with this model's own layers unless given others."""
+        h = x.astype(np.float64)
+        for i, (weight, bias) in enumerate(layers or self.layers):
+            h = (ACTIVATIONS[self.activation](h) if i else h) @ np.asarray(weight, np.float64) + np.asarray(bias)
+        return h
+
+    def inputs(self, batch: int, options: Options) -> list[Array]:
+        """A pool of different batches, so that no branch predictor learns where one input's zeros lie."""
+        rng = np.random.default_rng(options.seed)
+        count = min(max(POOL_BYTES // (4 * batch * self.sizes[0]), 2), POOL_INPUTS)
+        if self.mnist:
+            x = mnist(options.data)[0].x
+            return [x[rng.integers(len(x), size=batch)] for _ in range(count)]
+        return [rng.standard_normal((batch, self.sizes[0]), np.float32) for _ in range(count)]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A ReLU classifier trained on cross-entropy in shuffled mini-batches."""
+
+    model: Model
+    batch: int
+    optimizer: str  # "SGD" or "Adam"
+
+    def __str__(self) -> str:
+        return f"{self.model}, batch {self.batch}, {self.optimizer}"
+
+    @property
+    def rate(self) -> float:
+        return {"SGD": 0.05, "Adam": 1e-3}[self.optimizer]
+
+    @property
+    def flops(self) -> int:
+        """Of one row: three products a layer, less the gradient of the network's input, which nobody needs."""
+        return 3 * self.model.flops - 2 * self.model.sizes[0] * self.model.sizes[1]
+
+    def examples(self, options: Options) -> tuple[Examples, Examples]:
+        """The training and test sets. Dense rows take their labels from a random linear rule."""
+        if self.model.mnist:
+            train, test = mnist(options.data)
+        else:
+            rng = np.random.default_rng(options.seed)
+            rule = rng.standard_normal((self.model.sizes[0], self.model.sizes[-1]))
+            rows = (rng.standard_normal((count, len(rule)), np.float32) for count in (60_000, 10_000))
+            train, test = (Examples(x, (x @ rule).argmax(axis=1)) for x in rows)
+        return train.head(12_000) if options.quick else train, test
+
+
+NETWORKS = {
+    "tiny": Model((8, 16, 16, 2)),
+    "policy": Model((48, 64, 64, 12), "tanh"),
+    "digits": Model((784, 128, 10), mnist=True),
+    "locomotion": Model((48, 512, 256, 128, 12), "elu"),
+    "anomaly": Model((640, *[128] * 4, 8, *[128] * 4, 640)),
+    "wide": Model((1024, 1024, 1024, 10)),
+}
+LARGEST_SETUP = Setup(Model((784, 512, 256, 10), mnist=True), 128, "Adam")
+SETUPS = [
+    Setup(Model((784, 16, 16, 10), mnist=True), 64, "SGD"),
+    Setup(NETWORKS["digits"], 64, "SGD"),
+    Setup(NETWORKS["digits"], 64, "Adam"),
+    LARGEST_SETUP,
+    Setup(Model((32, 64, 64, 10)), 32, "Adam"),
+]
+
+
+@cache
+def mnist(folder: Path | None) -> tuple[Examples, Examples]:
+    train, test = ks.datasets.mnist(folder)
+    return Examples(*train), Examples(*test)
+
+
+def check(who: str, answer: ArrayLike, expected: Array) -> None:
+    got = np.asarray(answer)
+    if got.shape != expected.shape:
+        raise AssertionError(f"{who}: got shape {got.shape}, expected {expected.shape}")
+    error = np.abs(got - expected).max() / np.abs(expected).max()
+    if not error <= TOLERANCE:
+        raise AssertionError(f"{who}: off by {error:.2g} of the largest float64 output, expected {TOLERANCE} at most")
