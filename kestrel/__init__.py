@@ -1,0 +1,124 @@
+"""Train small neural networks and run them fast, in a fixed amount of memory.
+
+>>> import kestrel as ks
+>>> net = ks.Network([2, 8, 1], activation="tanh", output="sigmoid", seed=0)
+>>> x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+>>> history = net.fit(x, y, optimizer=ks.Adam(0.05), epochs=300, progress=False)
+>>> net.predict(x).round().ravel()
+array([0., 1., 1., 0.], dtype=float32)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+try:
+    from kestrel.kernels.table import isa
+except ModuleNotFoundError as error:
+    if error.name != "kestrel.kernels.table":
+        raise
+    raise ImportError(
+        f"Kestrel's compiled modules are not built for this Python in {__path__[0]}. Run `pip install -e .` in the "
+        "checkout to build them there; or, if a wheel is installed, start Python outside the checkout."
+    ) from None
+
+from kestrel import threadpools
+from kestrel.core.arena import Arena
+from kestrel.core.matmul import matmul
+from kestrel.core.matrix import Matrix
+from kestrel.core.pool import set_threads, threads
+from kestrel.errors import DivergenceError, FormatError
+from kestrel.functions import (
+    concatenate,
+    dropout,
+    elu,
+    exp,
+    gelu,
+    leaky_relu,
+    log,
+    log_softmax,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    sqrt,
+    tanh,
+)
+from kestrel.gradcheck import gradcheck
+from kestrel.graph.node import Node
+from kestrel.history import History
+from kestrel.layers import Dense, Dropout, Input
+from kestrel.loading import load
+from kestrel.losses import Huber
+from kestrel.network import Network
+from kestrel.optimizers import SGD, Adam, AdamW, CosineDecay, StepDecay
+from kestrel.value import Value
+
+if TYPE_CHECKING:
+    from kestrel import datasets
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Arena",
+    "CosineDecay",
+    "Dense",
+    "DivergenceError",
+    "Dropout",
+    "FormatError",
+    "History",
+    "Huber",
+    "Input",
+    "Matrix",
+    "Network",
+    "Node",
+    "StepDecay",
+    "Value",
+    "concatenate",
+    "datasets",
+    "dropout",
+    "elu",
+    "exp",
+    "gelu",
+    "gradcheck",
+    "isa",
+    "leaky_relu",
+    "load",
+    "log",
+    "log_softmax",
+    "matmul",
+    "maximum",
+    "minimum",
+    "relu",
+    "set_threads",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "sqrt",
+    "tanh",
+    "threads",
+]
+
+# Names whose modules load on first use: the module, and the attribute in it or None for the module itself.
+_LAZY: dict[str, tuple[str, str | None]] = {"datasets": ("kestrel.datasets", None)}
+
+threadpools.register()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'kestrel' has no attribute {name!r}")
+        module, attribute = _LAZY[name]
+        loaded = importlib.import_module(module)
+        return getattr(loaded, attribute) if attribute else loaded
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

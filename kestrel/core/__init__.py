@@ -1,0 +1,1 @@
+"""The engine: the arena, the strided matrix, products, and the forward and backward loops."""

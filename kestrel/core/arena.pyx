@@ -1,0 +1,85 @@
+"""One block from the allocator, handed out front to back."""
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.number cimport PyNumber_Index
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
+
+from kestrel.core.matrix cimport view_of
+from kestrel.kernels.table cimport round_up
+
+
+cdef Py_ssize_t checked_size(object size, str name) except -1:
+    size = PyNumber_Index(size)
+    if size < 0:
+        raise ValueError(f"{name} must not be negative, got {size}")
+    if size > PY_SSIZE_T_MAX // 4:
+        raise MemoryError(f"{name} is {size}, which is more than this machine can address")
+    return size
+
+
+@cython.final
+cdef class Arena:
+    """A fixed block of `capacity` bytes. What it hands out is zeroed, aligned to 64 bytes, and keeps it alive.
+
+    >>> arena = Arena(1024)
+    >>> m = arena.matrix(4, 3)
+    >>> arena.used
+    48
+    """
+
+    def __cinit__(self, capacity):
+        self.capacity = checked_size(capacity, "an arena's capacity")
+        self.allocation = calloc(self.capacity + ALIGNMENT, 1)
+        if self.allocation == NULL:
+            raise MemoryError(f"the system has no block of {capacity:,} bytes for an arena")
+        self.base = <char *>self.allocation + -<size_t>self.allocation % <size_t>ALIGNMENT
+
+    def __dealloc__(self):
+        free(self.allocation)
+
+    def __repr__(self):
+        return f"Arena(capacity={self.capacity}, used={self.used})"
+
+    cpdef Piece allocate(self, object size):
+        """The next `size` bytes, as an object with the buffer protocol."""
+        cdef Py_ssize_t wanted = checked_size(size, "a size in bytes")
+        cdef Piece piece = Piece.__new__(Piece)
+        cdef Py_ssize_t start = min(round_up(self.used, ALIGNMENT), self.capacity)
+        if wanted > self.capacity - start:
+            raise MemoryError(
+                f"the arena is full: {wanted} bytes were asked for, but {self.used} of its {self.capacity} are used "
+                f"and {self.capacity - start} are free after alignment; make a larger arena or reset this one")
+        piece.arena, piece.data, piece.size = self, self.base + start, wanted
+        self.used = start + wanted
+        self.live += 1
+        return piece
+
+    def matrix(self, rows, cols):
+        """A new matrix of zeros, whose rows follow one another."""
+        rows, cols = checked_size(rows, "rows"), checked_size(cols, "cols")
+        cdef Piece piece = self.allocate(rows * cols * sizeof(float))
+        return view_of(piece, <float *>piece.data, rows, cols, cols, True)
+
+    def reset(self):
+        """Make the whole block free again. Raises BufferError while anything that it handed out is alive."""
+        if self.live:
+            raise BufferError(f"cannot reset the arena: {self.live} of its allocations are still in use; "
+                              "delete the matrices, views and networks that lie in it first")
+        memset(self.base, 0, self.used)
+        self.used = 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Piece:
+    """Bytes of an arena."""
+
+    def __dealloc__(self):
+        if self.arena is not None:
+            self.arena.live -= 1
+
+    def __getbuffer__(self, Py_buffer *buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, self.data, self.size, False, flags)

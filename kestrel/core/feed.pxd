@@ -1,0 +1,41 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from kestrel.core.arrays cimport Rows
+from kestrel.core.program cimport Code, Machine
+
+
+# The values that an array may hold. All are finite.
+cpdef enum Domain:
+    REAL
+    NOT_NEGATIVE
+    PROBABILITY
+    CLASSES  # labels, or rows of probabilities that sum to one
+
+
+cdef struct Column:  # the data for one input of the plan
+    Rows rows
+    Domain domain
+    Py_ssize_t classes  # if it holds labels, which become one-hot rows; otherwise 0
+
+
+cdef struct Order:  # a shuffle, as a function from position to row
+    uint64_t keys[4]
+    uint64_t count, mask
+    int shift
+
+
+cdef Order shuffled(uint64_t key, Py_ssize_t count) noexcept nogil
+
+
+@cython.final
+cdef class Feed:
+    cdef Code code
+    cdef Column *columns
+    cdef tuple names
+    cdef list arrays  # keeps the columns' data alive
+    cdef readonly Py_ssize_t count
+
+    cdef int bind(self, tuple arrays) except -1
+    cdef int check(self, Machine *machine, Py_ssize_t first, Py_ssize_t end) except -1
+    cdef void gather(self, Machine *machine, const Order *order, Py_ssize_t first) noexcept nogil

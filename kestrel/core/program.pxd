@@ -1,0 +1,123 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from kestrel.core.arena cimport Piece
+from kestrel.core.arrays cimport MAX_RANK
+from kestrel.core.locks cimport Lock
+from kestrel.kernels.table cimport MAX_STAGES, Kernels, Optimizer
+
+
+cpdef enum Kind:
+    MAP  # out = function(x, y) over m by n
+    COPY
+    REDUCE
+    PRODUCT  # out = stages(relu(x y + bias))
+    LEARN  # a product that is the gradient of the weights in out, and updates them
+    UPDATE  # the same from the gradient in x
+    NOISE
+    ROW_COUNT
+
+
+# What an operand's offset counts from. Port i has base PORTS + i, since a port may be a caller's array.
+cpdef enum Base:
+    NOWHERE
+    WEIGHTS
+    CONSTANTS
+    SCRATCH
+    PORTS
+
+
+cpdef enum:
+    MAX_PORTS = 128
+    OPERANDS = 4 + MAX_STAGES  # out, x, y, the bias, and one for each stage
+
+
+cdef struct Operand:
+    int base
+    Py_ssize_t offset  # bytes
+    Py_ssize_t row, col  # elements
+
+
+cdef struct Loop:
+    Py_ssize_t count
+    bint batched  # runs once for each row instead
+    Py_ssize_t steps[OPERANDS]  # bytes
+
+
+cdef struct Instruction:
+    Kind kind
+    int code  # a Function, a Reduction, a Layout, or which stream of noise
+    int loop_count, stage_count
+    bint relu, may_skip_zeros
+    int stages[MAX_STAGES]
+    Py_ssize_t fixed[3]  # m, n and k are each fixed + per_row * rows
+    Py_ssize_t per_row[3]
+    Operand operands[OPERANDS]
+    double work  # in multiply-adds, at the planned rows
+    Loop loops[MAX_RANK]  # around the kernel, for values of more than two axes
+
+
+cdef struct Port:  # an input or output, with the batch first in its buffer
+    Py_ssize_t offset  # of that buffer in the scratch
+    Py_ssize_t width  # elements in one row
+    int element  # NumPy's type number
+    int rank
+    int batch_axis  # in the caller's array, or -1
+    Py_ssize_t shape[MAX_RANK]
+
+
+cdef struct Machine:  # one thread's view of a run
+    const Kernels *kernels
+    Py_ssize_t rows
+    int threads  # that one product may use
+    char *workspace
+    Py_ssize_t slot_bytes
+    Optimizer *optimizer
+    char *moments[2]  # each laid out like the weights
+    uint64_t noise_key
+    char *bases[<int>PORTS + <int>MAX_PORTS]
+
+
+@cython.final
+cdef class Code:
+    cdef const Kernels *kernels
+    cdef Instruction *instructions
+    cdef Port *ports  # the inputs, then the outputs
+    cdef int count, inputs, outputs
+    cdef int forward_end, backward_end  # the updates follow
+    cdef readonly Py_ssize_t rows  # that the buffers have room for
+    cdef Py_ssize_t weight_bytes
+    cdef Py_ssize_t workspace_offset, slot_bytes  # a slot is one thread's scratch, then its workspace
+    cdef double work, row_work, largest_work  # in multiply-adds: all of it, for each row, in one instruction
+    cdef tuple names, input_names, output_names  # of the ports
+    cdef tuple labels  # what an error calls each port
+    cdef bytes constants
+
+
+@cython.final
+cdef class Weights:
+    cdef readonly Piece piece
+    cdef Lock lock
+
+
+cdef class Program:
+    cdef Code code
+    cdef Weights weights
+    cdef Piece piece  # the constants, then the slots
+    cdef char *scratch
+    cdef int slots
+    cdef Lock lock  # on the scratch
+
+    cdef void start(self, Machine *machine, int slot, int threads) noexcept nogil
+    cdef void enter(self) noexcept
+    cdef void leave(self) noexcept nogil
+
+
+cdef void execute(const Instruction *first, const Instruction *end, const Machine *machine) noexcept nogil
+
+
+cdef inline uint64_t mix(uint64_t bits) noexcept nogil:
+    """A hash in which every input bit reaches every output bit (the finaliser of SplitMix64)."""
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ULL
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBULL
+    return bits ^ (bits >> 31)

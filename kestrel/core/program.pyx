@@ -1,0 +1,256 @@
+"""A plan in native form, the memory that it runs in, and the dispatcher that walks its instructions."""
+
+cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.string cimport memcpy
+
+from kestrel.core.arena cimport ALIGNMENT, Arena
+from kestrel.core.matmul cimport simd_product
+from kestrel.kernels.table cimport (Function, Layout, Product, Reduction, Region, Strided, Update, kernels_for,
+                                    round_up, strided)
+
+import numpy as np
+
+
+cdef enum:
+    ELEMENT_WORK = 8  # an elementwise step takes about as long as this many multiply-adds
+    INSTRUCTION_WORK = 2000  # and an empty instruction as this many
+
+
+cdef inline Strided locate(const Instruction *ins, int slot, const Machine *machine,
+                           const Py_ssize_t *shifts) noexcept nogil:
+    cdef const Operand *operand = &ins.operands[slot]
+    cdef char *at = machine.bases[operand.base] + operand.offset
+    return strided(<float *>(at + shifts[slot] if shifts != NULL else at), operand.row, operand.col)
+
+
+cdef inline void fill_product(Product *p, const Instruction *ins, const Machine *machine,
+                              const Py_ssize_t *shifts) noexcept nogil:
+    cdef int i
+    p.m = ins.fixed[0] + ins.per_row[0] * machine.rows
+    p.n = ins.fixed[1] + ins.per_row[1] * machine.rows
+    p.k = ins.fixed[2] + ins.per_row[2] * machine.rows
+    p.c, p.a, p.b = locate(ins, 0, machine, shifts), locate(ins, 1, machine, shifts), locate(ins, 2, machine, shifts)
+    p.bias = locate(ins, 3, machine, shifts).data
+    p.layout, p.relu, p.stage_count, p.update = <Layout>ins.code, ins.relu, ins.stage_count, NULL
+    for i in range(ins.stage_count):
+        p.stages[i].function, p.stages[i].y = <Function>ins.stages[i], locate(ins, 4 + i, machine, shifts)
+
+
+cdef inline void fill_update(Update *u, const Instruction *ins, const Machine *machine) noexcept nogil:
+    cdef Py_ssize_t offset = ins.operands[0].offset
+    u.optimizer, u.rows, u.cols = machine.optimizer, ins.fixed[0], ins.fixed[1]
+    u.weights = <float *>(machine.bases[<int>WEIGHTS] + offset)
+    u.first, u.second = <float *>(machine.moments[0] + offset), <float *>(machine.moments[1] + offset)
+
+
+cdef inline void dispatch(const Instruction *ins, const Machine *machine, const Py_ssize_t *shifts) noexcept nogil:
+    cdef const Kernels *kernels = machine.kernels
+    cdef Product product
+    cdef Update update
+    cdef Region whole
+    if ins.kind == PRODUCT or ins.kind == LEARN:
+        fill_product(&product, ins, machine, shifts)
+        product.sparse = ins.may_skip_zeros and kernels.worth_skipping(&product)
+        if ins.kind == LEARN:
+            fill_update(&update, ins, machine)
+            product.update = &update
+        simd_product(kernels, &product, machine.threads, machine.workspace, machine.slot_bytes)
+        return
+    cdef Py_ssize_t m = ins.fixed[0] + ins.per_row[0] * machine.rows, n = ins.fixed[1] + ins.per_row[1] * machine.rows
+    cdef Strided out = locate(ins, 0, machine, shifts), x = locate(ins, 1, machine, shifts), y
+    if ins.kind == MAP:
+        y = locate(ins, 2, machine, shifts)
+        kernels.map(<Function>ins.code, m, n, &out, &x, &y)
+    elif ins.kind == REDUCE:
+        kernels.reduce(<Reduction>ins.code, m, n, &out, &x)
+    elif ins.kind == COPY:
+        kernels.copy(m, n, &out, &x)
+    elif ins.kind == UPDATE:
+        fill_update(&update, ins, machine)
+        whole.top, whole.bottom, whole.left, whole.right = 0, m, 0, n
+        kernels.update(&update, &whole, &x)
+    elif ins.kind == NOISE:
+        kernels.noise(out.data, n, mix(machine.noise_key + ins.code))
+    else:
+        out.data[0] = machine.rows
+
+
+cdef void repeat(const Instruction *ins, const Machine *machine, int depth, const Py_ssize_t *outer) noexcept nogil:
+    cdef const Loop *loop = &ins.loops[depth]
+    cdef Py_ssize_t shifts[OPERANDS]
+    cdef Py_ssize_t i
+    cdef int slot
+    for i in range(loop.count * machine.rows if loop.batched else loop.count):
+        for slot in range(OPERANDS):
+            shifts[slot] = i * loop.steps[slot] + (outer[slot] if depth else 0)
+        if depth + 1 < ins.loop_count:
+            repeat(ins, machine, depth + 1, shifts)
+        else:
+            dispatch(ins, machine, shifts)
+
+
+cdef void execute(const Instruction *first, const Instruction *end, const Machine *machine) noexcept nogil:
+    while first != end:
+        if first.loop_count:
+            repeat(first, machine, 0, NULL)
+        else:
+            dispatch(first, machine, NULL)
+        first += 1
+
+
+cdef int fill_instruction(Instruction *ins, object source, Py_ssize_t rows) except -1:
+    cdef int i, j
+    cdef double repeats = 1
+    cdef double[3] extents = [1, 1, ELEMENT_WORK]
+    ins.kind, ins.code, ins.relu, ins.may_skip_zeros = source.kind, source.code, source.relu, source.may_skip_zeros
+    ins.loop_count, ins.stage_count = len(source.loops), len(source.stages)
+    if ins.loop_count > MAX_RANK or ins.stage_count > MAX_STAGES or len(source.operands) > OPERANDS:
+        raise ValueError(f"the executor has no room for {source}")
+    for i, function in enumerate(source.stages):
+        ins.stages[i] = function
+    for i, (count, batched) in enumerate(source.extents):
+        ins.fixed[i], ins.per_row[i] = (0, count) if batched else (count, 0)
+        extents[i] = count * (rows if batched else 1)
+    for i, (base, offset, row, col) in enumerate(source.operands):
+        ins.operands[i] = Operand(base, offset, row, col)
+    for i, ((count, batched), steps) in enumerate(source.loops):
+        ins.loops[i].count, ins.loops[i].batched = count, batched
+        repeats *= count * (rows if batched else 1)
+        for j, step in enumerate(steps):
+            ins.loops[i].steps[j] = step
+    ins.work = repeats * extents[0] * extents[1] * extents[2] + INSTRUCTION_WORK
+    return 0
+
+
+@cython.final
+cdef class Code:
+    """The instructions of an encoded plan, for its instruction set. Programs share it; it never changes."""
+
+    def __cinit__(self, encoded):
+        ports = encoded.inputs + encoded.outputs
+        if len(ports) > MAX_PORTS:
+            raise ValueError(f"a graph may have {MAX_PORTS} inputs and outputs, got {len(ports)}")
+        self.kernels = kernels_for(encoded.isa)
+        self.count, self.inputs, self.outputs = len(encoded.instructions), len(encoded.inputs), len(encoded.outputs)
+        self.forward_end, self.backward_end = encoded.forward_end, encoded.backward_end
+        self.rows, self.weight_bytes, self.constants = encoded.rows, encoded.weight_bytes, encoded.constants
+        self.names = tuple([port.name for port in ports])
+        self.input_names, self.output_names = self.names[:self.inputs], self.names[self.inputs:]
+        self.labels = tuple([f"input {name!r}" for name in self.input_names]
+                            + [f"out[{name!r}]" for name in self.output_names])
+        self.instructions = <Instruction *>PyMem_Calloc(self.count + 1, sizeof(Instruction))
+        self.ports = <Port *>PyMem_Calloc(len(ports) + 1, sizeof(Port))
+        if self.instructions == NULL or self.ports == NULL:
+            raise MemoryError("no memory for the plan's instructions")
+        cdef int i, j
+        for i, port in enumerate(ports):
+            self.ports[i].offset, self.ports[i].element = port.offset, np.dtype(port.dtype).num
+            self.ports[i].rank, self.ports[i].batch_axis, self.ports[i].width = len(port.shape), -1, 1
+            for j, length in enumerate(port.shape):
+                if length is None:
+                    self.ports[i].batch_axis = j
+                else:
+                    self.ports[i].shape[j] = length
+                    self.ports[i].width *= length
+
+        cdef Machine nowhere
+        cdef Product product
+        cdef Update update
+        cdef Instruction *ins
+        cdef Py_ssize_t workspace = 0
+        nowhere.rows = self.rows
+        for i in range(<int>PORTS + len(ports)):
+            nowhere.bases[i] = <char *>self.ports
+        for i, source in enumerate(encoded.instructions):
+            ins = &self.instructions[i]
+            fill_instruction(ins, source, self.rows)
+            self.work += ins.work
+            self.row_work += (ins.work - INSTRUCTION_WORK) / self.rows
+            self.largest_work = max(self.largest_work, ins.work)
+            if ins.kind == PRODUCT or ins.kind == LEARN:
+                fill_product(&product, ins, &nowhere, NULL)
+                product.update = &update if ins.kind == LEARN else NULL
+                workspace = max(workspace, self.kernels.workspace(&product))
+        self.workspace_offset = round_up(encoded.scratch_bytes, ALIGNMENT)
+        self.slot_bytes = self.workspace_offset + round_up(workspace * sizeof(float), ALIGNMENT)
+
+    def __dealloc__(self):
+        PyMem_Free(self.instructions)
+        PyMem_Free(self.ports)
+
+    def program_bytes(self, int slots):
+        """What a program with scratch for `slots` threads takes from its arena."""
+        return round_up(len(self.constants), ALIGNMENT) + <object>self.slot_bytes * slots
+
+
+@cython.final
+cdef class Weights:
+    """The bytes of every parameter, which programs share, and the lock on them."""
+
+    def __cinit__(self, Piece piece not None):
+        self.piece, self.lock = piece, Lock()
+
+    def read(self, *pieces):
+        """Copies of the weights, and of other pieces that change with them, all from one moment between steps."""
+        cdef Piece piece
+        cdef unsigned char[::1] copy
+        copies = [np.empty(piece.size, np.uint8) for piece in (self.piece, *pieces)]
+        if not self.lock.try_read():
+            with nogil:
+                self.lock.wait_to_read()
+        try:
+            for copy, piece in zip(copies, (self.piece, *pieces)):
+                memcpy(&copy[0] if piece.size else piece.data, piece.data, piece.size)
+        finally:
+            self.lock.end_read()
+        return copies
+
+    def write(self, const unsigned char[::1] data not None):
+        """Replace all of the weights at once."""
+        if data.shape[0] != self.piece.size:
+            raise ValueError(f"the weights take {self.piece.size} bytes, got {data.shape[0]}")
+        if self.piece.size:
+            with nogil:
+                self.lock.begin_write()
+                memcpy(self.piece.data, &data[0], self.piece.size)
+                self.lock.end_write()
+
+
+cdef class Program:
+    """Code, the weights that it reads, and its own constants and scratch, taken from an arena."""
+
+    def __init__(self, Code code not None, Weights weights not None, Arena arena not None, int slots):
+        if self.code is not None:
+            raise RuntimeError("this object is already set up; make a new one")
+        if weights.piece.size < code.weight_bytes or slots < 1:
+            raise ValueError(f"the code needs {code.weight_bytes} bytes of weights and at least one slot")
+        self.piece = arena.allocate(code.program_bytes(slots))
+        self.weights, self.slots, self.lock = weights, slots, Lock()
+        self.scratch = self.piece.data + <Py_ssize_t>code.program_bytes(0)
+        memcpy(self.piece.data, <const char *>code.constants, len(code.constants))
+        self.code = code
+
+    cdef void start(self, Machine *machine, int slot, int threads) noexcept nogil:
+        """Point a machine at one slot, with every port in its own buffer there."""
+        cdef char *scratch = self.scratch + slot * self.code.slot_bytes
+        cdef int i
+        machine.kernels, machine.threads, machine.slot_bytes = self.code.kernels, threads, self.code.slot_bytes
+        machine.workspace = scratch + self.code.workspace_offset
+        machine.bases[<int>NOWHERE], machine.bases[<int>WEIGHTS] = NULL, self.weights.piece.data
+        machine.bases[<int>CONSTANTS], machine.bases[<int>SCRATCH] = self.piece.data, scratch
+        for i in range(self.code.inputs + self.code.outputs):
+            machine.bases[<int>PORTS + i] = scratch + self.code.ports[i].offset
+
+    cdef void enter(self) noexcept:
+        """Wait for the scratch, and for the weights to be still."""
+        if not self.lock.try_acquire():
+            with nogil:
+                self.lock.wait()
+        if not self.weights.lock.try_read():
+            with nogil:
+                self.weights.lock.wait_to_read()
+
+    cdef void leave(self) noexcept nogil:
+        self.weights.lock.end_read()
+        self.lock.release()

@@ -1,0 +1,149 @@
+"""A plan as the CPU executor's instructions: each step becomes a 2-D kernel call inside a nest of loops."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kestrel.core.program import Base, Kind
+from kestrel.graph import shapes
+from kestrel.graph.plan import Plan, Port, Step
+from kestrel.graph.shapes import Batch, Dim
+from kestrel.graph.storage import View
+from kestrel.kernels.table import Function, Layout, Reduction
+
+Extent = tuple[int, bool]  # a count, and whether it is multiplied by the rows
+BASES = {"weights": Base.WEIGHTS, "constants": Base.CONSTANTS, "scratch": Base.SCRATCH}
+
+
+class Axis(NamedTuple):
+    dim: Dim
+    strides: tuple[int, ...]  # one for each operand
+
+
+class Instruction(NamedTuple):
+    kind: int
+    code: int
+    extents: list[Extent]
+    operands: list[tuple[int, int, int, int]]  # base, offset in bytes, row stride, column stride
+    loops: list[tuple[Extent, list[int]]]  # with each operand's step in bytes
+    stages: Sequence[int] = ()
+    relu: bool = False
+    may_skip_zeros: bool = False
+
+
+class EncodedPort(NamedTuple):
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    offset: int
+
+
+def _extent(dim: Dim) -> Extent:
+    return shapes.length(dim), isinstance(dim, Batch)
+
+
+def _axes(views: Sequence[View | None], shape: shapes.Shape) -> list[Axis]:
+    return [Axis(dim, tuple(view.strides[i] if view else 0 for view in views)) for i, dim in enumerate(shape)]
+
+
+def _merge(axes: Sequence[Axis], operands: int, at_least: int) -> list[Axis]:
+    """Drop axes of length 1, and join neighbours that every operand steps through as if they were one."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.dim == 1:
+            continue
+        if merged and isinstance(axis.dim, int) and merged[-1].strides == tuple(s * axis.dim for s in axis.strides):
+            axis = Axis(merged.pop().dim * axis.dim, axis.strides)
+        merged.append(axis)
+    return [Axis(1, (0,) * operands)] * (at_least - len(merged)) + merged
+
+
+def _instruction(kind: int, code: int, views: Sequence[View | None], axes: Sequence[Axis]) -> Instruction:
+    """The last two axes are the kernel's rows and columns."""
+    *outer, rows, cols = axes
+    operands = []
+    for view, row, col in zip(views, rows.strides, cols.strides, strict=True):
+        if view is None:
+            operands.append((int(Base.NOWHERE), 0, 0, 0))
+        elif view.buffer.port is None:
+            operands.append((BASES[view.buffer.region], view.buffer.offset + 4 * view.offset, row, col))
+        else:
+            operands.append((Base.PORTS + view.buffer.port, 4 * view.offset, row, col))
+    loops = [(_extent(axis.dim), [4 * stride for stride in axis.strides]) for axis in outer]
+    return Instruction(kind, code, [_extent(rows.dim), _extent(cols.dim)], operands, loops)
+
+
+def _product(step: Step) -> Instruction:
+    a, b, *extras = step.operands
+    rest = iter(extras)
+    bias = next(rest) if step.attributes["bias"] else None
+    stages = [(op, next(rest) if binary else None) for op, binary in step.attributes["stages"]]
+    relu = bool(stages) and stages[0][0] == "relu"  # applied in registers
+    stages = stages[relu:]
+    views = [step.out, a, b, bias, *(operand for _, operand in stages)]
+    # b has no rows of the result, so where it is shared, the axes outside the rows merge with them.
+    *outer, cols = _axes([*views[:2], b._replace(strides=(*b.strides[:-2], 0, 0)), *views[3:]], step.out.shape)
+    axes = _merge(outer, len(views), 1)
+    if axes[-1].strides[2] or axes[-1].strides[3]:
+        axes.append(Axis(1, (0,) * len(views)))
+    row, col = list(axes[-1].strides), list(cols.strides)
+    row[2], col[:3] = b.strides[-2], [1, 1 if a.shape[-1] == 1 else a.strides[-1], b.strides[-1]]
+    if cols.dim == 1:
+        col[3:] = [0] * len(col[3:])
+    instruction = _instruction(
+        Kind[step.op.upper()],
+        Layout[b.layout.upper()],
+        views,
+        [*axes[:-1], Axis(axes[-1].dim, tuple(row)), Axis(cols.dim, tuple(col))],
+    )
+    operands = instruction.operands
+    for slot, (_, operand) in enumerate(stages, 4):
+        operands[slot] = operands[slot] if operand else operands[0]  # a function of x alone is given x for y
+    return instruction._replace(
+        extents=[*instruction.extents, _extent(a.shape[-1])],
+        stages=[Function[op.upper()] for op, _ in stages],
+        relu=relu,
+        may_skip_zeros=step.attributes["may_skip_zeros"],
+    )
+
+
+def _reduction(step: Step) -> Instruction:
+    (x,) = step.operands
+    views = [step.out.broadcast_to(x.shape), x]
+    axes = _axes(views, x.shape)
+    axis = step.attributes.get("axis", len(axes) - 1)
+    before, after = _merge(axes[:axis], 2, 1), _merge(axes[axis + 1 :], 2, 0)
+    nest = [*before, *after[:-1], axes[axis], *after[-1:]]
+    if after:  # the kernel then reduces columns, so the axes before it are loops
+        nest = [each for each in nest[:-2] if each.dim != 1] + nest[-2:]
+    return _instruction(Kind.REDUCE, Reduction[step.op.upper()], views, nest)
+
+
+def _encode(step: Step) -> Instruction:
+    if step.op in ("product", "learn"):
+        return _product(step)
+    if step.op.upper() in Reduction.__members__:
+        return _reduction(step)
+    views = [step.out, *step.operands]
+    if step.op == "update":
+        return _instruction(Kind.UPDATE, 0, views, _axes(views, step.out.shape))
+    if step.op in ("copy", "noise", "row_count"):
+        kind, code = Kind[step.op.upper()], step.attributes.get("stream", 0)
+    else:
+        kind, code, views = Kind.MAP, Function[step.op.upper()], [*views, views[1]][:3]
+    return _instruction(kind, code, views, _merge(_axes(views, step.out.shape), len(views), 2))
+
+
+def _port(port: Port) -> EncodedPort:
+    return EncodedPort(port.name, shapes.public(port.shape), port.dtype, port.buffer.offset)
+
+
+class Encoded:
+    """What `Code` is made from."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.instructions = [_encode(step) for step in plan.steps]
+        self.inputs = [_port(port) for port in plan.inputs]
+        self.outputs = [_port(port) for port in plan.outputs]
+        self.isa, self.rows, self.constants = plan.target.name, plan.rows, bytes(plan.constants)
+        self.forward_end, self.backward_end = plan.forward_end, plan.backward_end
+        self.scratch_bytes, self.weight_bytes = plan.scratch_bytes, plan.weights.size

@@ -1,0 +1,80 @@
+"""A whole model: named inputs, outputs and parameters, and the limits on its size."""
+
+from collections.abc import Mapping
+
+from kestrel.core.program import MAX_PORTS
+from kestrel.graph import shapes
+from kestrel.graph.node import OPS, Node, topological_order
+from kestrel.graph.shapes import Batch
+
+MAX_NODES = 20_000  # a dense layer takes five
+MAX_ELEMENTS = 2**31 - 1  # in a parameter or constant
+MAX_ROW_ELEMENTS = 2**28  # in all the other values together, for one row
+
+
+def mixes_rows(node: Node) -> bool:
+    if node.op in ("softmax", "log_softmax"):
+        return isinstance(node.shape[-1], Batch)
+    if node.op == "matmul" and isinstance(node.inputs[0].shape[-1], Batch):
+        return True
+    return node.batch_axis is None and any(source.batch_axis is not None for source in node.inputs)
+
+
+class Graph:
+    """Its rows are independent, so a batch can go through in tiles. A graph with no batch axis runs whole."""
+
+    def __init__(self, inputs: Mapping[str, Node], outputs: Mapping[str, Node], parameters: Mapping[str, Node]) -> None:
+        self.inputs, self.outputs, self.parameters = dict(inputs), dict(outputs), dict(parameters)
+        leaves = [*inputs.values(), *parameters.values()]
+        self.nodes = topological_order([*leaves, *outputs.values()])
+        self.batched = any(node.batch_axis is not None for node in inputs.values())
+        if not inputs or not outputs or len(inputs) + len(outputs) > MAX_PORTS:
+            raise ValueError(
+                f"a network needs an input and an output, and takes at most {MAX_PORTS} of them together; "
+                f"got {len(inputs)} and {len(outputs)}"
+            )
+        if len(self.nodes) > MAX_NODES:
+            raise ValueError(f"the graph has {len(self.nodes):,} nodes, and the limit is {MAX_NODES:,}")
+        known = set(leaves)
+        if len(known) != len(leaves):
+            raise ValueError("an input or a parameter is listed twice")
+        for role, listed in (("input", inputs), ("parameter", parameters)):
+            if any(node.op != role for node in listed.values()):
+                raise ValueError(f"the {role}s include a node of another kind")
+        for node in self.nodes:
+            self._check(node, node in known)
+        for name, node in (*inputs.items(), *outputs.items()):
+            if any(isinstance(dim, Batch) and dim.times != 1 for dim in node.shape):
+                raise ValueError(f"{name!r} has shape {node.shape}, but must have one entry for each row")
+        row_elements = sum(shapes.size(node.shape) for node in self.nodes if node.op not in ("parameter", "constant"))
+        if row_elements > MAX_ROW_ELEMENTS:
+            raise ValueError(f"one row takes {row_elements:,} values, and the limit is {MAX_ROW_ELEMENTS:,}")
+
+    @property
+    def layers(self) -> dict[str, list[str]]:
+        """The names of each layer's parameters, which are "layer.role"."""
+        layers: dict[str, list[str]] = {}
+        for name in self.parameters:
+            layers.setdefault(name.rpartition(".")[0] or name, []).append(name)
+        return layers
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(shapes.size(parameter.shape) for parameter in self.parameters.values())
+
+    def _check(self, node: Node, listed: bool) -> None:
+        if node.eager:
+            raise TypeError("a network is made from an Input and layers, not from Values")
+        if node.op in ("input", "parameter") and not listed:
+            raise ValueError(f"the outputs depend on {node}, which is not among the network's {node.op}s")
+        if not 0 < shapes.size(node.shape) <= MAX_ELEMENTS:
+            raise ValueError(f"{node} must have from 1 to {MAX_ELEMENTS:,} elements")
+        if mixes_rows(node):
+            raise ValueError(
+                f"{node.op} of {node.inputs[0]} mixes the rows of the batch, which must be independent; "
+                "name another axis, or use Input(..., batch=False) to run at one fixed shape"
+            )
+        if node.batch_axis is not None and (node.op == "parameter" or not self.batched):
+            raise ValueError(f"{node} has a batch axis that comes from no input")
+        if node.op in OPS and OPS[node.op].internal:
+            raise ValueError(f"{node.op} cannot be part of a network")

@@ -1,0 +1,3 @@
+"""The kernels, compiled with the avx2 shim."""
+
+include "kernels.pxi"

@@ -1,0 +1,3 @@
+"""The kernels, compiled with the avx512 shim."""
+
+include "kernels.pxi"

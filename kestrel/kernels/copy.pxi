@@ -1,0 +1,101 @@
+# Moving data: strided copies, transposes, and conversion to float32.
+
+cdef inline void transpose_tile(float *out, Py_ssize_t out_row, const float *x, Py_ssize_t x_col,
+                                int rows, int cols) noexcept nogil:
+    """out[i, j] = x[i + j * x_col] for at most LANES rows and columns, by log2(LANES) rounds of interleaving."""
+    cdef vec lines[LANES]
+    cdef vec zipped[LANES]
+    cdef int i, turn
+    for i in range(LANES):
+        lines[i] = vload_part(x + i * x_col, rows) if i < cols else vsplat(0)
+    for turn in range(4):
+        if 1 << turn < LANES:
+            for i in range(LANES // 2):
+                zipped[2 * i] = vzip_low(lines[i], lines[i + LANES // 2])
+                zipped[2 * i + 1] = vzip_high(lines[i], lines[i + LANES // 2])
+            for i in range(LANES):
+                lines[i] = zipped[i]
+    for i in range(LANES):
+        if i < rows:
+            vstore_part(out + i * out_row, lines[i], cols)
+
+
+cdef inline void copy_row(float *out, const float *x, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t j, whole = count - count % LANES
+    for j from 0 <= j < whole by LANES:
+        vstore(out + j, vload(x + j))
+    if count > whole:
+        vstore_part(out + whole, vload_part(x + whole, count - whole), count - whole)
+
+
+cdef void copy_block(Py_ssize_t rows, Py_ssize_t cols, const Strided *out, const Strided *x) noexcept nogil:
+    """Copy four-byte elements, bit for bit, between any strides."""
+    cdef Strided to = out[0], source = x[0]
+    cdef Py_ssize_t i, j
+    if to.col == 1 and source.col == 1:
+        for i in range(rows):
+            copy_row(to.data + i * to.row, source.data + i * source.row, cols)
+    elif to.col == 1 and source.row == 1 and source.col != 0 and rows > 2 and cols > 2:
+        for j from 0 <= j < cols by LANES:
+            for i from 0 <= i < rows by LANES:
+                if i + LANES <= rows and j + LANES <= cols:
+                    transpose_tile(to.data + i * to.row + j, to.row, source.data + i + j * source.col, source.col,
+                                   LANES, LANES)
+                else:
+                    transpose_tile(to.data + i * to.row + j, to.row, source.data + i + j * source.col, source.col,
+                                   min(rows - i, LANES), min(cols - j, LANES))
+    else:
+        for i in range(rows):
+            for j in range(cols):
+                to.data[i * to.row + j * to.col] = source.data[i * source.row + j * source.col]
+
+
+ctypedef fused number:
+    float
+    double
+    int8_t
+    int16_t
+    int32_t
+    int64_t
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+
+
+cdef inline void widen(float *out, const number *x, Py_ssize_t count, Py_ssize_t step) noexcept nogil:
+    cdef Py_ssize_t i
+    if step == sizeof(number):
+        for i in range(count):
+            out[i] = <float>x[i]
+    else:
+        for i in range(count):
+            out[i] = <float>(<const number *>(<const char *>x + i * step))[0]
+
+
+cdef void convert(float *out, const char *x, Py_ssize_t count, Py_ssize_t step, char kind, int size) noexcept nogil:
+    """Read aligned numbers of a NumPy kind ("f", "i", or unsigned) and size, `step` bytes apart."""
+    if kind == c"f":
+        if size == 8:
+            widen(out, <const double *>x, count, step)
+        elif step == 4:
+            copy_row(out, <const float *>x, count)
+        else:
+            widen(out, <const float *>x, count, step)
+    elif kind == c"i":
+        if size == 1:
+            widen(out, <const int8_t *>x, count, step)
+        elif size == 2:
+            widen(out, <const int16_t *>x, count, step)
+        elif size == 4:
+            widen(out, <const int32_t *>x, count, step)
+        else:
+            widen(out, <const int64_t *>x, count, step)
+    elif size == 1:
+        widen(out, <const uint8_t *>x, count, step)
+    elif size == 2:
+        widen(out, <const uint16_t *>x, count, step)
+    elif size == 4:
+        widen(out, <const uint32_t *>x, count, step)
+    else:
+        widen(out, <const uint64_t *>x, count, step)

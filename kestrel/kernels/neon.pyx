@@ -1,0 +1,3 @@
+"""The kernels, compiled with the neon shim."""
+
+include "kernels.pxi"

@@ -1,0 +1,199 @@
+# The loops around the micro-kernels: cache blocking, packing, and what happens to a finished block.
+
+cdef enum:
+    BLOCK_DEPTH = 512  # with BLOCK_COLS, a block of B that fills half of a 1 MiB second-level cache
+    BLOCK_COLS = 256
+    BLOCK_ROWS = 96  # a multiple of every tile's height and of LANES
+    FEW_ROWS = 32  # up to here, packing an already row-major B costs more than it saves
+    PAGE = 1024  # floats; columns of A that lie further apart than a quarter of this are packed
+    SAMPLED_LINES = 6
+    SAMPLED_LENGTH = 1024
+
+
+cdef struct Panels:  # a block of B, as the micro-kernels read it
+    const float *full
+    Py_ssize_t row, panel  # strides within the full panels, and between them
+    const float *tail  # the narrow last panel
+    Py_ssize_t tail_row
+
+
+cdef inline Panels in_panels(const float *b, Py_ssize_t k, Py_ssize_t n, Py_ssize_t top, Py_ssize_t left) noexcept nogil:
+    """The part from (top, left) of a k by n matrix that lies in panels."""
+    cdef Py_ssize_t rest = <size_t>n % PANEL, tail_row = round_up(rest, LANES)
+    return Panels(b + left * k + top * PANEL, PANEL, k * PANEL, b + (n - rest) * k + top * tail_row, tail_row)
+
+
+cdef inline bint packs_b(const Product *p) noexcept nogil:
+    if p.layout == STRIDED:
+        return p.b.col != 1 or p.n % LANES != 0 or (p.m > FEW_ROWS and p.b.row != p.n) or (p.m > 1 and p.n > GROUP)
+    return p.layout == TRANSPOSED_PANELS
+
+
+cdef inline bint packs_a(const Product *p) noexcept nogil:
+    return p.a.col != 1 and (p.sparse or p.m == 1 or llabs(p.a.col) * p.k > 64 * PAGE)
+
+
+cdef inline Py_ssize_t packed_b_size(const Product *p) noexcept nogil:
+    return round_up(min(p.k, BLOCK_DEPTH) * round_up(min(p.n, BLOCK_COLS), LANES), LINE) if packs_b(p) else 0
+
+
+cdef inline Py_ssize_t packed_a_size(const Product *p) noexcept nogil:
+    return min(p.m, BLOCK_ROWS) * round_up(min(p.k, BLOCK_DEPTH), LINE) if packs_a(p) else 0
+
+
+cdef Py_ssize_t workspace(const Product *p) noexcept nogil:
+    """An upper bound for this product and for any with smaller m, n or k."""
+    cdef Py_ssize_t k = round_up(min(p.k, BLOCK_DEPTH), LINE), m = min(p.m, BLOCK_ROWS)
+    cdef Py_ssize_t n = round_up(min(p.n, BLOCK_COLS), LANES)
+    return (k * n if p.layout != PANELS else 0) + (m * k if p.a.col != 1 else 0) + (m * n if p.update != NULL else 0)
+
+
+cdef Panels pack_b(const Product *p, Py_ssize_t top, Py_ssize_t k, Py_ssize_t left, Py_ssize_t n,
+                   float *packed) noexcept nogil:
+    cdef Py_ssize_t i, j, width, stored
+    cdef Strided to, source
+    for j from 0 <= j < n by PANEL:
+        width = panel_width(j, n, PANEL, LANES)
+        if p.layout == STRIDED:
+            to, source = strided(packed + j * k, width, 1), corner(&p.b, top, left + j)
+            copy_block(k, min(n - j, PANEL), &to, &source)
+        else:
+            for i from 0 <= i < k by PANEL:
+                stored = panel_width(top + i, p.k, PANEL, LANES)
+                to = strided(packed + j * k + i * width, width, 1)
+                source = strided(p.b.data + (top + i) * p.n + (left + j) * stored, 1, stored)
+                copy_block(min(k - i, PANEL), min(n - j, PANEL), &to, &source)
+    return in_panels(packed, k, n, 0, 0)
+
+
+cdef inline void sparse_passes(int width, const Strip *whole) noexcept nogil:
+    """Take k one mask at a time, so that those rows of B stay in the first-level cache for all the rows of A."""
+    cdef Strip s = whole[0]
+    cdef Py_ssize_t left = whole.k
+    while left > 0:
+        s.k = min(left, MASK_BITS)
+        left -= MASK_BITS
+        s.relu = whole.relu and left <= 0
+        sparse_strip(width, &s)
+        s.start = s.c
+        s.a.data += MASK_BITS
+        s.b += MASK_BITS * s.b_row
+
+
+cdef inline void multiply(const Product *p, Strip *s, const Panels *b, Py_ssize_t n) noexcept nogil:
+    """Walk a strip across n columns."""
+    cdef bint by_rows = p.sparse or p.m == 1
+    cdef Py_ssize_t cols
+    cdef int width
+    s.b, s.b_row, s.b_panel = b.full, b.row, b.panel
+    while n > 0:
+        if by_rows and n >= GROUP:
+            cols = GROUP
+        elif by_rows and n >= GROUP // 2:
+            cols = GROUP // 2
+        elif n >= PANEL:
+            cols = PANEL
+        else:
+            cols = n
+            s.b, s.b_row = b.tail, b.tail_row
+        width = <size_t>(cols + LANES - 1) // LANES
+        s.last = cols - (width - 1) * LANES
+        if not by_rows:
+            dense_strip(width, s)
+        elif not p.sparse:
+            row_strip(width, s)
+        elif p.m == 1:
+            sparse_strip(width, s)
+        else:
+            sparse_passes(width, s)
+        n -= cols
+        s.b += <size_t>cols // PANEL * b.panel
+        s.c.data += cols
+        if s.start.data != NULL:
+            s.start.data += cols
+
+
+cdef inline void run_stages(const Product *p, const Region *block, const Strided *c) noexcept nogil:
+    cdef int i
+    cdef Strided y
+    cdef Py_ssize_t m = block.bottom - block.top, n = block.right - block.left
+    for i in range(p.stage_count):
+        y = corner(&p.stages[i].y, block.top, block.left)
+        if c.row == n and y.row == n * y.col:
+            map_block(p.stages[i].function, 1, m * n, c, c, &y)
+        else:
+            map_block(p.stages[i].function, m, n, c, c, &y)
+
+
+cdef void blocked_product(const Product *p, const Region *part, float *workspace) noexcept nogil:
+    cdef float *packed_a = workspace + packed_b_size(p)
+    cdef float *gradient = packed_a + packed_a_size(p)
+    cdef Py_ssize_t left, front, top, n
+    cdef Region block
+    cdef Panels b
+    cdef Strip s
+    cdef Strided c, a
+    cdef bint finishing
+    for left from part.left <= left < part.right by BLOCK_COLS:
+        n = min(part.right - left, BLOCK_COLS)
+        for front from 0 <= front < max(p.k, 1) by BLOCK_DEPTH:
+            s.k = min(p.k - front, BLOCK_DEPTH)
+            finishing = front + s.k == p.k
+            s.relu = p.relu and finishing
+            if packs_b(p):
+                b = pack_b(p, front, s.k, left, n, workspace)
+            elif p.layout == PANELS:
+                b = in_panels(p.b.data, p.k, p.n, front, left)
+            else:
+                b.full = corner(&p.b, front, left).data
+                b = Panels(b.full, p.b.row, PANEL, b.full + n - n % PANEL, p.b.row)
+            for top from part.top <= top < part.bottom by BLOCK_ROWS:
+                s.m = min(part.bottom - top, BLOCK_ROWS)
+                s.a = a = corner(&p.a, top, front)
+                if packs_a(p):
+                    s.a = strided(packed_a, round_up(s.k, LINE), 1)
+                    copy_block(s.m, s.k, &s.a, &a)
+                s.c = c = corner(&p.c, top, left) if p.update == NULL else strided(gradient, round_up(n, LANES), 1)
+                s.start = c if front else strided(p.bias + left if p.bias != NULL else NULL, 0, 1)
+                multiply(p, &s, &b, n)
+                if finishing:
+                    block = Region(top, top + s.m, left, left + n)
+                    run_stages(p, &block, &c)
+                    if p.update != NULL:
+                        update_block(p.update, &block, &c)
+
+
+cdef void product(const Product *p, const Region *part, float *workspace) noexcept nogil:
+    """Compute `part` of a product. It starts at a multiple of GROUP columns, and ends at one or at n."""
+    cdef Strip s
+    cdef Panels b
+    cdef Strided c
+    if p.m != 1 or p.layout != PANELS or p.a.col != 1 or p.update != NULL:
+        blocked_product(p, part, workspace)
+        return
+    # One row reads each weight once, so there is nothing to block.
+    c = corner(&p.c, 0, part.left)
+    b = in_panels(p.b.data, p.k, p.n, 0, part.left)
+    s.m, s.k, s.a, s.c, s.relu = 1, p.k, p.a, c, p.relu
+    s.start = strided(p.bias + part.left if p.bias != NULL else NULL, 0, 1)
+    multiply(p, &s, &b, part.right - part.left)
+    run_stages(p, part, &c)
+
+
+cdef bint worth_skipping(const Product *p) noexcept nogil:
+    """Whether a few lines of A hold so many zeros that the row kernel beats the tile."""
+    cdef bint by_rows = p.a.col == 1
+    cdef Py_ssize_t lines = p.m if by_rows else p.k, length = min(p.k if by_rows else p.m, SAMPLED_LENGTH)
+    cdef Py_ssize_t i, j, sampled = min(lines, SAMPLED_LINES), apart = p.a.row if by_rows else p.a.col
+    cdef const float *line
+    cdef vec zero = vsplat(0), count = zero, values
+    if (not by_rows and p.a.row != 1) or p.k < MASK_BITS // 2 or p.n < GROUP // 2 or p.m == 0:
+        return False
+    if sampled > 1:
+        apart *= lines // sampled
+    for i in range(sampled):
+        line = p.a.data + i * apart
+        for j from 0 <= j < length by LANES:
+            values = vload_part(line + j, min(length - j, LANES))
+            count = vadd(count, vif_at_most(vmul(values, values), zero, zero, vsplat(1)))
+    return vsum(count) < sampled * length * (0.75 if p.m == 1 else 0.6 if p.n >= GROUP else 0.35)

@@ -1,0 +1,3 @@
+"""The kernels, compiled with the scalar shim."""
+
+include "kernels.pxi"

@@ -1,0 +1,146 @@
+"""What a network and its contexts share: the graph, its code and weights, and the state of training."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kestrel import checks, losses
+from kestrel.core.arena import Arena
+from kestrel.core.arrays import as_numbers
+from kestrel.core.optimizer import OptimizerState, moment_count, state_bytes
+from kestrel.core.program import Weights
+from kestrel.graph import compiler, shapes
+from kestrel.graph.model import Graph
+from kestrel.graph.node import Array, Parameter
+from kestrel.graph.plan import Roots
+from kestrel.graph.storage import WeightLayout
+from kestrel.kernels.table import isa
+from kestrel.losses import Loss
+from kestrel.objective import Objective, Planned, Task
+from kestrel.optimizers import Optimizer
+
+KEPT_PLANS = 8
+COUNTERS = ("steps", "epochs", "seed", "shuffles", "draws")  # at the front of an OptimizerState's piece, as uint64
+
+
+class Run:
+    """One optimizer's work on a network, which each `fit` and trainer continues until another optimizer is given."""
+
+    def __init__(self, optimizer: Optimizer, weight_bytes: int) -> None:
+        self.optimizer, self.weight_bytes = optimizer, weight_bytes
+        rule = int(optimizer.native()["rule"])
+        self.moment_count, self.size = moment_count(rule), state_bytes(rule, weight_bytes)
+        self.batch_size = 32
+        self.shuffle = True
+        self.state: OptimizerState | None = None
+        self.bytes: Array = np.zeros(self.size, np.uint8)  # the state's, once there is one
+        self.programs: tuple[Any, Any] = (None, None)  # those of the last fit, and what they were planned for
+
+    @property
+    def counters(self) -> Array:
+        return self.bytes[: 8 * len(COUNTERS)].view(np.uint64)
+
+    def arena_with_state(self, other_bytes: int) -> tuple[Arena, OptimizerState]:
+        """A block for gradients. The first one also holds the optimizer's state."""
+        arena = Arena(other_bytes + (self.size if self.state is None else 0))
+        if self.state is None:
+            self.state = OptimizerState(self.optimizer.native(), self.weight_bytes, arena)
+            placed = np.frombuffer(self.state.piece, np.uint8)
+            placed[:] = self.bytes
+            self.bytes = placed
+        return arena, self.state
+
+
+class Model:
+    def __init__(self, graph: Graph, arrays: Sequence[Any]) -> None:
+        self.graph, self.target = graph, compiler.cpu_target(isa())
+        self.layout = WeightLayout(graph.parameters.values(), graph.nodes, self.target)
+        packed = self.packed(arrays)
+        roots, rows = Roots(list(graph.outputs.values())), compiler.tile_rows(graph.nodes)
+        self.plan = compiler.make_plan(graph.inputs, list(graph.outputs), roots, self.layout, self.target, rows)
+        self.code, self.slots = compiler.make_code(self.plan), compiler.slot_count()
+        self.arena = Arena(self.layout.size + self.code.program_bytes(self.slots))
+        self.weights = Weights(self.arena.allocate(self.layout.size))
+        self.weights.write(packed)
+        self.frozen = {name for name, p in graph.parameters.items() if isinstance(p, Parameter) and not p.trainable}
+        self.losses: dict[str, Loss] = {}  # that each output last trained with
+        self.run: Run | None = None
+        self.fitting = threading.RLock()  # one fit at a time; other calls go on between its steps
+        self.in_fit = False
+        self._planned: dict[Task, Planned] = {}
+        _models.add(self)
+
+    def packed(self, arrays: Sequence[Any]) -> Array:
+        """Checked values for every parameter, laid out as the weights are."""
+        parameters = self.graph.parameters
+        if len(arrays) != len(parameters):
+            raise ValueError(
+                f"got {len(arrays)} arrays, but the network has {len(parameters)}: {', '.join(parameters)}"
+            )
+        checked = []
+        for i, ((name, parameter), given) in enumerate(zip(parameters.items(), arrays, strict=True)):
+            array = as_numbers(given, f"weights[{i}]")
+            if array.shape != parameter.shape:
+                hint = "; transpose it, since a matrix is (inputs, outputs)" * (array.shape[::-1] == parameter.shape)
+                raise ValueError(f"weights[{i}] has shape {array.shape}, but {name} has shape {parameter.shape}{hint}")
+            with np.errstate(over="ignore"):
+                checked.append(array.astype(np.float32, copy=False))
+            if not np.isfinite(checked[-1]).all():
+                index = np.argwhere(~np.isfinite(checked[-1]))[0].tolist()
+                raise ValueError(f"{name}{index} is {array[tuple(index)]}, but weights must be finite in float32")
+        return self.layout.pack(checked)
+
+    def planned(self, task: Task) -> Planned:
+        # A custom loss is traced at each call, since the variables that it reads may have changed.
+        keeps = all(isinstance(loss, str | losses.Huber) for _, loss in task.objective.losses)
+        planned = self._planned.get(task) if keeps else None
+        if planned is None:
+            planned = Planned(self.graph, self.layout, self.target, task)
+            if keeps:
+                self._planned = dict([*self._planned.items(), (task, planned)][-KEPT_PLANS:])
+        return planned
+
+    def objective(self, loss: Any, y: Any, weighted: bool = False, class_weight: Any = None) -> Objective:
+        """With no loss named, an output keeps the one that it last trained with, or gets the one that suits it."""
+        outputs = self.graph.outputs
+        names = list(y if isinstance(y, Mapping) else loss if isinstance(loss, Mapping) else outputs)
+        for name in [*names, *(loss if isinstance(loss, Mapping) else ())]:
+            checks.choice(name, "a key of y or of loss", outputs)
+        chosen = []
+        for name in sorted(names, key=list(outputs).index):
+            named = loss.get(name) if isinstance(loss, Mapping) else loss
+            if named is None and self.losses.get(name) == "custom":
+                raise ValueError("this network was trained with a custom loss, which is not saved; pass it as loss=")
+            if named is not None and not callable(named):
+                checks.choice(named, "loss", losses.COSTS)
+            chosen.append((name, self.losses.get(name, losses.default(outputs[name])) if named is None else named))
+        if not chosen:
+            raise ValueError(f"y names no output; the network has {list(outputs)}")
+        if isinstance(class_weight, Mapping):
+            classes = max(shapes.length(outputs[chosen[0][0]].shape[-1]), 2)
+            if not set(class_weight) <= set(range(classes)):
+                raise ValueError(
+                    f"class_weight has the labels {list(class_weight)}, but they go from 0 to {classes - 1}"
+                )
+            class_weight = [class_weight.get(label, 1) for label in range(classes)]
+        if class_weight is not None:
+            class_weight = tuple(checks.real(weight, "each class weight") for weight in class_weight)
+        return Objective(tuple(chosen), weighted, class_weight)
+
+
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _end_other_threads_fits() -> None:
+    for model in _models:
+        model.fitting, model.in_fit = threading.RLock(), False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_other_threads_fits)

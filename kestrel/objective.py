@@ -1,0 +1,175 @@
+"""A network's graph with its losses attached, planned for scoring, for gradients or for training."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from kestrel import losses
+from kestrel.core.feed import Domain, Feed
+from kestrel.core.score import Tally
+from kestrel.graph import compiler, passes, shapes
+from kestrel.graph.autodiff import backpropagate
+from kestrel.graph.model import Graph
+from kestrel.graph.node import Node, apply, topological_order
+from kestrel.graph.plan import Roots
+from kestrel.graph.storage import Target, WeightLayout
+from kestrel.graph.structural import active_dropout
+from kestrel.losses import Loss
+
+
+class Objective(NamedTuple):
+    """The loss of each output that has targets; the cost is their sum."""
+
+    losses: tuple[tuple[str, Loss], ...]
+    weighted: bool = False
+    class_weight: tuple[float, ...] | None = None
+
+
+class Task(NamedTuple):
+    """What to plan. It is the key under which the plan is kept."""
+
+    objective: Objective
+    rows: int
+    kind: Literal["score", "gradients", "train"]
+    parameters: tuple[str, ...] = ()  # to differentiate
+    finite_difference: bool = False
+    clip_norm: float | None = None
+
+
+def _with_dropout(outputs: Sequence[Node]) -> list[Node]:
+    streams = itertools.count()
+
+    def rule(node: Node, _: Node) -> Node:
+        return active_dropout(node.inputs[0], node.attributes["rate"], next(streams)) if node.op == "dropout" else node
+
+    return passes.rewrite(outputs, rule)
+
+
+def _class_weights(weights: tuple[float, ...], loss: Loss, output: Node, target: Node) -> Node:
+    by_label = losses.domain(loss, output) == Domain.CLASSES
+    if not by_label and losses.hits(loss, output, target) is None:
+        raise ValueError("class_weight needs a classifier; for other networks use sample_weight")
+    classes = shapes.length(output.shape[-1]) if by_label else 2
+    if len(weights) != classes:
+        raise ValueError(f"class_weight is for {len(weights)} classes, but the network has {classes}")
+    return (target * weights).sum(-1, keepdims=True) if by_label else target * (weights[1] - weights[0]) + weights[0]
+
+
+class Costs:
+    """The inputs that an objective needs, in the order that `arrange` gives their arrays, and its cost terms."""
+
+    def __init__(self, graph: Graph, objective: Objective, training: bool = False) -> None:
+        several = len(graph.inputs) > 1
+        self.inputs = {f"x[{name!r}]" if several else "x": node for name, node in graph.inputs.items()}
+        self.domains = [Domain.REAL] * len(self.inputs)
+        self.terms: list[tuple[Tally, Node]] = []
+        self.hits: Node | None = None
+        outputs = [graph.outputs[name] for name, _ in objective.losses]
+        row_weight = Node("input", (), {}, (shapes.BATCH,))
+        for (name, loss), output in zip(objective.losses, _with_dropout(outputs) if training else outputs, strict=True):
+            if output.dtype != "float32":
+                raise ValueError(f"output {name!r} holds {output.dtype}, which has no gradient; name another in y")
+            target = Node("input", (), {}, output.shape)
+            self.inputs[f"y[{name!r}]" if len(graph.outputs) > 1 else "y"] = target
+            self.domains.append(losses.domain(loss, output))
+            cost = losses.costs(loss, output, target)
+            reduced = graph.batched and cost.batch_axis is None
+            if cost.batch_axis is None and (objective.weighted or objective.class_weight):
+                raise ValueError(
+                    "weights need a cost for each row; let the loss return its costs without reducing them"
+                )
+            if objective.class_weight:
+                weights = _class_weights(objective.class_weight, loss, output, target)
+                cost = cost * weights.reshape(weights.shape[: len(cost.shape)])
+            if objective.weighted:
+                cost = cost * row_weight.reshape([dim if dim == shapes.BATCH else 1 for dim in cost.shape])
+            summed = loss == "sse" or (reduced and all(node.op != "row_count" for node in topological_order([cost])))
+            self.terms.append((Tally.SUMMED if summed else Tally.AVERAGED, cost))
+            if self.hits is None:
+                self.hits = losses.hits(loss, output, target)
+        if objective.weighted:
+            self.inputs["sample_weight"] = row_weight
+            self.domains.append(Domain.NOT_NEGATIVE)
+        known = {*self.inputs.values(), *graph.parameters.values()}
+        for node in topological_order([cost for _, cost in self.terms]):
+            if node.op in ("input", "parameter") and node not in known:
+                raise ValueError(f"the loss uses {node}, which is not part of the network")
+
+    def gradients(self, parameters: Sequence[Node]) -> list[Node]:
+        seeds: dict[Node, Node] = {}
+        for tally, cost in self.terms:
+            seed = Node.constant(1 if tally == Tally.SUMMED else 1 / shapes.size(cost.shape))
+            if tally == Tally.AVERAGED and cost.batch_axis is not None:
+                seed = seed / apply("row_count")
+            seed = seed.broadcast_to(cost.shape)
+            seeds[cost] = seeds[cost] + seed if cost in seeds else seed
+        found = backpropagate(seeds, set(parameters).__contains__)
+        return [found[p] if p in found else Node.constant(0).broadcast_to(p.shape) for p in parameters]
+
+
+def _clipped(gradients: Sequence[Node], limit: float) -> list[Node]:
+    """As PyTorch's clip_grad_norm_."""
+    norm = functools.reduce(operator.add, [(g * g).reshape(-1).sum() for g in gradients]).apply("sqrt")
+    scale = (limit / (norm + 1e-6)).apply("minimum", 1)
+    return [g * scale for g in gradients]
+
+
+class Planned:
+    """The code for a task, and where in its scratch the costs and gradients lie."""
+
+    def __init__(self, graph: Graph, layout: WeightLayout, target: Target, task: Task) -> None:
+        costs = Costs(graph, task.objective, training=task.kind == "train")
+        terms = costs.terms + [(Tally.HITS, costs.hits)] if task.kind == "score" and costs.hits else costs.terms
+        parameters = [graph.parameters[name] for name in task.parameters]
+        if task.finite_difference:
+            gradients = [Node("slot", (), {}, parameter.shape) for parameter in parameters]
+        else:
+            gradients = costs.gradients(parameters)
+        updates = []
+        if task.kind == "train":
+            applied = _clipped(gradients, task.clip_norm) if task.clip_norm else gradients
+            updates = [
+                Node("update", (parameter, gradient), {"in_panels": parameter in layout.matrices}, ())
+                for parameter, gradient in zip(parameters, applied, strict=True)
+            ][::-1]
+        kept = gradients if task.finite_difference or task.kind == "gradients" else []
+        roots = Roots((), [node for _, node in terms], kept, updates)
+        self.plan = compiler.make_plan(costs.inputs, (), roots, layout, target, task.rows)
+        self.code = compiler.make_code(self.plan)
+        self.names, self.domains = tuple(costs.inputs), tuple(costs.domains)
+        self.terms = [
+            (tally, buffer.offset, shapes.size(node.shape), node.batch_axis is not None)
+            for (tally, node), buffer in zip(terms, self.plan.costs, strict=True)
+        ]
+        self.nudged = []
+        for parameter, gradient in zip(parameters, self.plan.gradients if task.finite_difference else (), strict=False):
+            buffer, panels = layout.places[parameter]
+            self.nudged.append((buffer.offset, panels.rows, panels.cols, gradient.offset))
+
+    def feed(self, arrays: tuple[Any, ...], prefix: str = "") -> Feed:
+        return Feed(self.code, tuple(prefix + name for name in self.names), self.domains, arrays)
+
+
+def _in_order(given: Any, names: Sequence[str], several: bool, role: str) -> list[Any]:
+    if not isinstance(given, Mapping):
+        if several:
+            raise TypeError(f"{role} must be a dict with the keys {list(names)}, got {type(given).__name__}")
+        return [given]
+    if set(given) != set(names):
+        raise ValueError(f"{role} has the keys {list(given)}, but {list(names)} were expected")
+    return [given[name] for name in names]
+
+
+def arrange(graph: Graph, objective: Objective, x: Any, y: Any, sample_weight: Any) -> tuple[Any, ...]:
+    """A user's data in the order of the plan's inputs."""
+    if objective.weighted != (sample_weight is not None):
+        raise TypeError("a trainer takes sample_weight at every step if it was made with weighted=True, or else never")
+    return (
+        *_in_order(x, list(graph.inputs), len(graph.inputs) > 1, "x"),
+        *_in_order(y, [name for name, _ in objective.losses], len(objective.losses) > 1, "y"),
+        *[sample_weight] * objective.weighted,
+    )
