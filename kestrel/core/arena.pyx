@@ -10,6 +10,26 @@ from libc.string cimport memset
 from kestrel.core.matrix cimport view_of
 from kestrel.kernels.table cimport round_up
 
+import functools
+import sys
+
+# Small pages land at random in the second-level cache, so weights that would just fit there evict one another.
+cdef Py_ssize_t HUGE_FROM = 1 << 19
+cdef Py_ssize_t HUGE_PAGE = 1 << 21
+
+
+@functools.cache
+def _madvise():
+    import ctypes
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+
+
+cdef ask_for_huge_pages(size_t address, size_t size):
+    """Advice that Linux is free to ignore. Small pages that the allocator has used before are given back first."""
+    import mmap
+    _madvise()(address, size, mmap.MADV_DONTNEED)
+    _madvise()(address, size, mmap.MADV_HUGEPAGE)
+
 
 cdef Py_ssize_t checked_size(object size, str name) except -1:
     size = PyNumber_Index(size)
@@ -32,10 +52,14 @@ cdef class Arena:
 
     def __cinit__(self, capacity):
         self.capacity = checked_size(capacity, "an arena's capacity")
-        self.allocation = calloc(self.capacity + ALIGNMENT, 1)
+        cdef bint huge = self.capacity >= HUGE_FROM and sys.platform == "linux"
+        cdef size_t unit = HUGE_PAGE if huge else ALIGNMENT, size = round_up(self.capacity, unit)
+        self.allocation = calloc(size + unit, 1)
         if self.allocation == NULL:
             raise MemoryError(f"the system has no block of {capacity:,} bytes for an arena")
-        self.base = <char *>self.allocation + -<size_t>self.allocation % <size_t>ALIGNMENT
+        self.base = <char *>self.allocation + -<size_t>self.allocation % unit
+        if huge:
+            ask_for_huge_pages(<size_t>self.base, size)
 
     def __dealloc__(self):
         free(self.allocation)

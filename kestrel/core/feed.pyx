@@ -214,5 +214,8 @@ cdef class Feed:
 cdef inline void gather_rows(const Kernels *kernels, const Rows *rows, const Py_ssize_t *chosen, Py_ssize_t count,
                              float *out) noexcept nogil:
     cdef Py_ssize_t i
-    for i in range(count):
-        read_rows(kernels, rows, chosen[i], 1, out + i * rows.width)
+    if rows.direct:
+        kernels.gather(out, <float *>rows.data, rows.width, chosen, count)
+    else:
+        for i in range(count):
+            read_rows(kernels, rows, chosen[i], 1, out + i * rows.width)

@@ -12,7 +12,7 @@ cdef void threaded_product(const Kernels *kernels, const Product *p, int threads
 
 
 cdef inline double product_work(const Product *p) noexcept nogil:
-    return <double>max(p.m, <Py_ssize_t>STREAMED_ROWS) * p.n * p.k
+    return <double>max(p.m, <Py_ssize_t>STREAMED_ROWS) * p.n * p.k * (0.5 if p.sparse else 1)
 
 
 cdef inline void simd_product(const Kernels *kernels, const Product *p, int threads, char *workspace,

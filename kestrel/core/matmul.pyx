@@ -14,11 +14,12 @@ import numpy as np
 
 cnp.import_array()
 
+cdef Piece spare = None  # where the last product packed, under 1 MiB a thread; the next takes it while it runs
+
 
 cdef enum:
     BLOCK = 64  # three 64 x 64 blocks of floats fit in a first-level cache
     TASK_ROWS = 24  # a multiple of every tile's height
-    STACK_WORKSPACE = 4096  # floats; small products pack on the stack
 
 
 cdef enum Method:
@@ -120,20 +121,22 @@ cdef void multiply(Method method, const Product *p, int threads, char *workspace
     leave_float_mode(mode)
 
 
-cdef int run(Method method, const Product *p) except -1:
-    cdef char stack[STACK_WORKSPACE * 4 + ALIGNMENT]
-    cdef char *workspace = stack + -<size_t>stack % <size_t>ALIGNMENT
+cdef int run(Method method, Product *p) except -1:
+    global spare
+    if p.n == 1 and p.c.row == 1:  # the kernels work along rows, so a column is computed as its transpose
+        p.m, p.n, p.a, p.b = 1, p.m, strided(p.b.data, p.b.col, p.b.row), strided(p.a.data, p.a.col, p.a.row)
     cdef int threads = thread_limit() if product_work(p) >= PARALLEL_WORK else 1
-    cdef Py_ssize_t size = round_up(active_kernels().workspace(p) * 4, ALIGNMENT) if method == SIMD else 0
-    cdef Piece piece
-    if size * threads > STACK_WORKSPACE * 4:
-        piece = Arena(size * threads).allocate(size * threads)
-        workspace = piece.data
+    cdef Py_ssize_t size = round_up(active_kernels().workspace(p) * 4, ALIGNMENT)
+    cdef Piece workspace = spare
+    if workspace is None or workspace.size < size * threads:
+        workspace = Arena(size * threads).allocate(size * threads)
+    spare = None
     if product_work(p) < LONG_WORK:
-        multiply(method, p, threads, workspace, size)
+        multiply(method, p, threads, workspace.data, size)
     else:
         with nogil:
-            multiply(method, p, threads, workspace, size)
+            multiply(method, p, threads, workspace.data, size)
+    spare = workspace
     return 0
 
 

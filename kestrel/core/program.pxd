@@ -98,6 +98,7 @@ cdef class Code:
 cdef class Weights:
     cdef readonly Piece piece
     cdef Lock lock
+    cdef bint claimed
 
 
 cdef class Program:

@@ -226,7 +226,9 @@ cdef class Program:
         if weights.piece.size < code.weight_bytes or slots < 1:
             raise ValueError(f"the code needs {code.weight_bytes} bytes of weights and at least one slot")
         self.piece = arena.allocate(code.program_bytes(slots))
-        self.weights, self.slots, self.lock = weights, slots, Lock()
+        # The first program on some weights is the network's own. It saves a lock by using the one that writers take.
+        self.weights, self.slots, self.lock = weights, slots, Lock() if weights.claimed else weights.lock
+        weights.claimed = True
         self.scratch = self.piece.data + <Py_ssize_t>code.program_bytes(0)
         memcpy(self.piece.data, <const char *>code.constants, len(code.constants))
         self.code = code
@@ -247,10 +249,11 @@ cdef class Program:
         if not self.lock.try_acquire():
             with nogil:
                 self.lock.wait()
-        if not self.weights.lock.try_read():
+        if self.lock is not self.weights.lock and not self.weights.lock.try_read():
             with nogil:
                 self.weights.lock.wait_to_read()
 
     cdef void leave(self) noexcept nogil:
-        self.weights.lock.end_read()
+        if self.lock is not self.weights.lock:
+            self.weights.lock.end_read()
         self.lock.release()

@@ -1,20 +1,32 @@
 # Moving data: strided copies, transposes, and conversion to float32.
 
+cdef enum:
+    LINES_AHEAD = 64  # about as many cache misses as a core can have under way
+
+
+cdef inline void exchange_blocks(vec *lines, int span) noexcept nogil:
+    cdef int i
+    for i in range(LANES):
+        if span < LANES and not i & span:
+            vexchange(&lines[i], &lines[i + span], span)
+
+
+cdef inline void transpose(vec *lines) noexcept nogil:
+    """Transpose the 2 by 2 blocks of a square of LANES vectors, then the 2 by 2 blocks of those, and so on."""
+    exchange_blocks(lines, 1)
+    exchange_blocks(lines, 2)
+    exchange_blocks(lines, 4)
+    exchange_blocks(lines, 8)
+
+
 cdef inline void transpose_tile(float *out, Py_ssize_t out_row, const float *x, Py_ssize_t x_col,
                                 int rows, int cols) noexcept nogil:
-    """out[i, j] = x[i + j * x_col] for at most LANES rows and columns, by log2(LANES) rounds of interleaving."""
+    """out[i, j] = x[i + j * x_col], for at most LANES rows and columns."""
     cdef vec lines[LANES]
-    cdef vec zipped[LANES]
-    cdef int i, turn
+    cdef int i
     for i in range(LANES):
         lines[i] = vload_part(x + i * x_col, rows) if i < cols else vsplat(0)
-    for turn in range(4):
-        if 1 << turn < LANES:
-            for i in range(LANES // 2):
-                zipped[2 * i] = vzip_low(lines[i], lines[i + LANES // 2])
-                zipped[2 * i + 1] = vzip_high(lines[i], lines[i + LANES // 2])
-            for i in range(LANES):
-                lines[i] = zipped[i]
+    transpose(lines)
     for i in range(LANES):
         if i < rows:
             vstore_part(out + i * out_row, lines[i], cols)
@@ -48,6 +60,22 @@ cdef void copy_block(Py_ssize_t rows, Py_ssize_t cols, const Strided *out, const
         for i in range(rows):
             for j in range(cols):
                 to.data[i * to.row + j * to.col] = source.data[i * source.row + j * source.col]
+
+
+cdef void gather(float *out, const float *x, Py_ssize_t width, const Py_ssize_t *chosen,
+                 Py_ssize_t count) noexcept nogil:
+    """Copy the chosen rows of x, asking memory for those ahead meanwhile: the hardware cannot guess them."""
+    cdef Py_ssize_t i, j, whole = width - width % LINE, ahead = 1 + LINES_AHEAD * LINE // width
+    cdef const float *row
+    cdef const float *coming
+    for i in range(count):
+        row, coming = x + chosen[i] * width, x + chosen[min(i + ahead, count - 1)] * width
+        for j from 0 <= j < whole by LINE:
+            prefetch(coming + j)
+            copy_row(out + j, row + j, LINE)
+        prefetch(coming + width - 1)
+        copy_row(out + whole, row + whole, width - whole)
+        out += width
 
 
 ctypedef fused number:

@@ -24,11 +24,13 @@ include "reduce.pxi"
 include "update.pxi"
 include "tile.pxi"
 include "row.pxi"
+include "dots.pxi"
 include "product.pxi"
 
 cdef Kernels kernels = Kernels(
     lanes=LANES, panel=PANEL, group=GROUP, depth=BLOCK_DEPTH,
     product=product, workspace=workspace, worth_skipping=worth_skipping, map=map_block, copy=copy_block,
-    reduce=reduce_block, update=update_block, noise=noise, total=total, finite=all_finite, convert=convert,
+    gather=gather, reduce=reduce_block, update=update_block, noise=noise, total=total, finite=all_finite,
+    convert=convert,
 )
 table = PyCapsule_New(&kernels, NULL, NULL)

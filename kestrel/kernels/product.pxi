@@ -5,7 +5,8 @@ cdef enum:
     BLOCK_COLS = 256
     BLOCK_ROWS = 96  # a multiple of every tile's height and of LANES
     FEW_ROWS = 32  # up to here, packing an already row-major B costs more than it saves
-    PAGE = 1024  # floats; columns of A that lie further apart than a quarter of this are packed
+    WIDE_SPAN = 1 << 16  # floats; a transposed A that spans more is packed, or each k would miss the cache
+    COLUMNS_AHEAD = 12  # of A, prefetched while packing: each lies on a page of its own
     SAMPLED_LINES = 6
     SAMPLED_LENGTH = 1024
 
@@ -25,16 +26,16 @@ cdef inline Panels in_panels(const float *b, Py_ssize_t k, Py_ssize_t n, Py_ssiz
 
 cdef inline bint packs_b(const Product *p) noexcept nogil:
     if p.layout == STRIDED:
-        return p.b.col != 1 or p.n % LANES != 0 or (p.m > FEW_ROWS and p.b.row != p.n) or (p.m > 1 and p.n > GROUP)
+        return p.b.col != 1 or (p.m > FEW_ROWS and p.b.row > GROUP) or (p.m > TALLEST and p.n > 4 * GROUP)
     return p.layout == TRANSPOSED_PANELS
 
 
 cdef inline bint packs_a(const Product *p) noexcept nogil:
-    return p.a.col != 1 and (p.sparse or p.m == 1 or llabs(p.a.col) * p.k > 64 * PAGE)
+    return p.a.col != 1 and (p.sparse or p.m == 1 or llabs(p.a.col) * p.k > WIDE_SPAN)
 
 
 cdef inline Py_ssize_t packed_b_size(const Product *p) noexcept nogil:
-    return round_up(min(p.k, BLOCK_DEPTH) * round_up(min(p.n, BLOCK_COLS), LANES), LINE) if packs_b(p) else 0
+    return round_up(min(p.k, BLOCK_DEPTH) * round_up(min(p.n, BLOCK_COLS), LANES), LINE) if p.layout != PANELS else 0
 
 
 cdef inline Py_ssize_t packed_a_size(const Product *p) noexcept nogil:
@@ -64,6 +65,35 @@ cdef Panels pack_b(const Product *p, Py_ssize_t top, Py_ssize_t k, Py_ssize_t le
                 source = strided(p.b.data + (top + i) * p.n + (left + j) * stored, 1, stored)
                 copy_block(min(k - i, PANEL), min(n - j, PANEL), &to, &source)
     return in_panels(packed, k, n, 0, 0)
+
+
+cdef inline Strided pack_a(const Product *p, const Strided *a, Py_ssize_t m, Py_ssize_t k,
+                           float *packed) noexcept nogil:
+    """The row kernel needs rows of adjacent elements. The tile only needs a transposed A's columns brought together."""
+    cdef Strided to = strided(packed, round_up(k, LINE), 1)
+    cdef Py_ssize_t i, j
+    if p.sparse or p.m == 1 or a.row != 1:
+        copy_block(m, k, &to, a)
+        return to
+    for j in range(k):
+        for i from 0 <= i < m + LINE by LINE:
+            prefetch_far(a.data + (j + COLUMNS_AHEAD) * a.col + i)
+        copy_row(packed + j * m, a.data + j * a.col, m)
+    return strided(packed, 1, m)
+
+
+cdef inline Panels in_place(const Product *p, Py_ssize_t top, Py_ssize_t k, Py_ssize_t left, Py_ssize_t n,
+                            float *packed) noexcept nogil:
+    """A row-major B as it lies. Only a last panel that ends within a vector is packed, so that nothing is overread."""
+    cdef Py_ssize_t whole = n - <size_t>n % PANEL
+    cdef const float *full = corner(&p.b, top, left).data
+    cdef Panels b
+    if <size_t>n % LANES:
+        b = pack_b(p, top, k, left + whole, n - whole, packed)
+    else:
+        b.tail, b.tail_row = full + whole, p.b.row
+    b.full, b.row, b.panel = full, p.b.row, PANEL
+    return b
 
 
 cdef inline void sparse_passes(int width, const Strip *whole) noexcept nogil:
@@ -145,14 +175,12 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
             elif p.layout == PANELS:
                 b = in_panels(p.b.data, p.k, p.n, front, left)
             else:
-                b.full = corner(&p.b, front, left).data
-                b = Panels(b.full, p.b.row, PANEL, b.full + n - n % PANEL, p.b.row)
+                b = in_place(p, front, s.k, left, n, workspace)
             for top from part.top <= top < part.bottom by BLOCK_ROWS:
                 s.m = min(part.bottom - top, BLOCK_ROWS)
                 s.a = a = corner(&p.a, top, front)
                 if packs_a(p):
-                    s.a = strided(packed_a, round_up(s.k, LINE), 1)
-                    copy_block(s.m, s.k, &s.a, &a)
+                    s.a = pack_a(p, &a, s.m, s.k, packed_a)
                 s.c = c = corner(&p.c, top, left) if p.update == NULL else strided(gradient, round_up(n, LANES), 1)
                 s.start = c if front else strided(p.bias + left if p.bias != NULL else NULL, 0, 1)
                 multiply(p, &s, &b, n)
@@ -169,7 +197,12 @@ cdef void product(const Product *p, const Region *part, float *workspace) noexce
     cdef Panels b
     cdef Strided c
     if p.m != 1 or p.layout != PANELS or p.a.col != 1 or p.update != NULL:
-        blocked_product(p, part, workspace)
+        if by_dots(p):
+            dot_product(p, part)
+            c = corner(&p.c, part.top, part.left)
+            run_stages(p, part, &c)
+        else:
+            blocked_product(p, part, workspace)
         return
     # One row reads each weight once, so there is nothing to block.
     c = corner(&p.c, 0, part.left)

@@ -33,7 +33,8 @@ cdef inline void rows(int width, bint sparse, const Strip *strip) noexcept nogil
     cdef Py_ssize_t i, k, at
     cdef const float *a
     cdef const float *b
-    cdef uint64_t mask
+    # Each mask is made one step early, so that it is ready when the loop over the last one mispredicts its end.
+    cdef uint64_t mask, coming = nonzero_mask(s.a.data, s.k) if sparse else 0
     for i in range(s.m):
         a = s.a.data + i * s.a.row
         b = s.b
@@ -43,7 +44,11 @@ cdef inline void rows(int width, bint sparse, const Strip *strip) noexcept nogil
                 sums[turn][j] = vsplat(0)
         if sparse:
             for k from 0 <= k < s.k by MASK_BITS:
-                mask = nonzero_mask(a, s.k - k)
+                mask = coming
+                if k + MASK_BITS < s.k:
+                    coming = nonzero_mask(a + MASK_BITS, s.k - k - MASK_BITS)
+                elif i + 1 < s.m:
+                    coming = nonzero_mask(s.a.data + (i + 1) * s.a.row, s.k)
                 while mask:
                     for turn in range(sets):
                         if mask:

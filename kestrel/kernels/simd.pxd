@@ -39,8 +39,7 @@ cdef extern from "simd.h" nogil:
     float vsum(vec x)
     float vlargest(vec x)
 
-    vec vzip_low(vec a, vec b)  # a0 b0 a1 b1 ... from the first halves
-    vec vzip_high(vec a, vec b)
+    void vexchange(vec *a, vec *b, int span)  # in blocks of `span` lanes, a's odd ones swap with b's even ones
 
     int lowest_bit(uint64_t bits)  # bits is not 0
     void prefetch(const void *p)  # into the first-level cache; p need not be valid

@@ -67,9 +67,13 @@ KS_INLINE float vlargest(vec x) {
     return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
 }
 
-KS_INLINE vec vzip_low(vec a, vec b) {
-    return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
-}
-KS_INLINE vec vzip_high(vec a, vec b) {
-    return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
+KS_INLINE void vexchange(vec *a, vec *b, int span) {
+    vec x = *a, y = *b;
+    if (span == 1) {
+        *a = _mm256_blend_ps(x, _mm256_moveldup_ps(y), 0xaa), *b = _mm256_blend_ps(y, _mm256_movehdup_ps(x), 0x55);
+    } else if (span == 2) {
+        *a = _mm256_shuffle_ps(x, y, 0x44), *b = _mm256_shuffle_ps(x, y, 0xee);
+    } else {
+        *a = _mm256_permute2f128_ps(x, y, 0x20), *b = _mm256_permute2f128_ps(x, y, 0x31);
+    }
 }

@@ -38,10 +38,15 @@ KS_INLINE vec vfrom_int(vec bits) { return _mm512_cvtepi32_ps(_mm512_castps_si51
 KS_INLINE float vsum(vec x) { return _mm512_reduce_add_ps(x); }
 KS_INLINE float vlargest(vec x) { return _mm512_reduce_max_ps(x); }
 
-KS_INLINE vec vzip_low(vec a, vec b) {
-    return _mm512_permutex2var_ps(a, _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23), b);
-}
-KS_INLINE vec vzip_high(vec a, vec b) {
-    return _mm512_permutex2var_ps(
-        a, _mm512_setr_epi32(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31), b);
+KS_INLINE void vexchange(vec *a, vec *b, int span) {
+    vec x = *a, y = *b;
+    if (span == 1) {
+        *a = _mm512_mask_moveldup_ps(x, 0xaaaa, y), *b = _mm512_mask_movehdup_ps(y, 0x5555, x);
+    } else if (span == 2) {
+        *a = _mm512_shuffle_ps(x, y, 0x44), *b = _mm512_shuffle_ps(x, y, 0xee);
+    } else if (span == 4) {
+        *a = _mm512_mask_shuffle_f32x4(x, 0xf0f0, y, y, 0xa0), *b = _mm512_mask_shuffle_f32x4(y, 0x0f0f, x, x, 0xf5);
+    } else {
+        *a = _mm512_shuffle_f32x4(x, y, 0x44), *b = _mm512_shuffle_f32x4(x, y, 0xee);
+    }
 }

@@ -57,5 +57,11 @@ KS_INLINE vec vfrom_int(vec bits) { return vcvtq_f32_s32(vreinterpretq_s32_f32(b
 KS_INLINE float vsum(vec x) { return vaddvq_f32(x); }
 KS_INLINE float vlargest(vec x) { return vmaxvq_f32(x); }
 
-KS_INLINE vec vzip_low(vec a, vec b) { return vzip1q_f32(a, b); }
-KS_INLINE vec vzip_high(vec a, vec b) { return vzip2q_f32(a, b); }
+KS_INLINE void vexchange(vec *a, vec *b, int span) {
+    vec x = *a, y = *b;
+    if (span == 1) {
+        *a = vtrn1q_f32(x, y), *b = vtrn2q_f32(x, y);
+    } else {
+        *a = vcombine_f32(vget_low_f32(x), vget_low_f32(y)), *b = vcombine_f32(vget_high_f32(x), vget_high_f32(y));
+    }
+}

@@ -39,5 +39,4 @@ KS_INLINE vec vfrom_int(vec bits) { return (float)bits_of(bits); }
 KS_INLINE float vsum(vec x) { return x; }
 KS_INLINE float vlargest(vec x) { return x; }
 
-KS_INLINE vec vzip_low(vec a, vec b) { (void)b; return a; }
-KS_INLINE vec vzip_high(vec a, vec b) { (void)a; return b; }
+KS_INLINE void vexchange(vec *a, vec *b, int span) { (void)a; (void)b; (void)span; }

@@ -118,6 +118,8 @@ cdef struct Kernels:
     void (*map)(Function function, Py_ssize_t rows, Py_ssize_t cols,
                 const Strided *out, const Strided *x, const Strided *y) noexcept nogil
     void (*copy)(Py_ssize_t rows, Py_ssize_t cols, const Strided *out, const Strided *x) noexcept nogil
+    void (*gather)(float *out, const float *x, Py_ssize_t width, const Py_ssize_t *chosen,
+                   Py_ssize_t count) noexcept nogil
     void (*reduce)(Reduction reduction, Py_ssize_t rows, Py_ssize_t cols,
                    const Strided *out, const Strided *x) noexcept nogil
     void (*update)(const Update *u, const Region *part, const Strided *gradient) noexcept nogil
