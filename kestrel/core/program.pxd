@@ -109,9 +109,30 @@ cdef class Program:
     cdef int slots
     cdef Lock lock  # on the scratch
 
-    cdef void start(self, Machine *machine, int slot, int threads) noexcept nogil
-    cdef void enter(self) noexcept
-    cdef void leave(self) noexcept nogil
+    cdef inline void start(self, Machine *machine, int slot, int threads) noexcept nogil:
+        """Point a machine at one slot, with every port in its own buffer there."""
+        cdef char *scratch = self.scratch + slot * self.code.slot_bytes
+        cdef int i
+        machine.kernels, machine.threads, machine.slot_bytes = self.code.kernels, threads, self.code.slot_bytes
+        machine.workspace = scratch + self.code.workspace_offset
+        machine.bases[<int>NOWHERE], machine.bases[<int>WEIGHTS] = NULL, self.weights.piece.data
+        machine.bases[<int>CONSTANTS], machine.bases[<int>SCRATCH] = self.piece.data, scratch
+        for i in range(self.code.inputs + self.code.outputs):
+            machine.bases[<int>PORTS + i] = scratch + self.code.ports[i].offset
+
+    cdef inline void enter(self) noexcept:
+        """Wait for the scratch, and for the weights to be still."""
+        if not self.lock.try_acquire():
+            with nogil:
+                self.lock.wait()
+        if self.lock is not self.weights.lock and not self.weights.lock.try_read():
+            with nogil:
+                self.weights.lock.wait_to_read()
+
+    cdef inline void leave(self) noexcept nogil:
+        if self.lock is not self.weights.lock:
+            self.weights.lock.end_read()
+        self.lock.release()
 
 
 cdef void execute(const Instruction *first, const Instruction *end, const Machine *machine) noexcept nogil

@@ -5,9 +5,9 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.string cimport memcpy
 
 from kestrel.core.arena cimport ALIGNMENT, Arena
-from kestrel.core.matmul cimport simd_product
-from kestrel.kernels.table cimport (Function, Layout, Product, Reduction, Region, Strided, Update, kernels_for,
-                                    round_up, strided)
+from kestrel.core.matmul cimport PARALLEL_WORK, STREAMED_ROWS, simd_product
+from kestrel.kernels.table cimport (PANELS, Function, Layout, Product, Reduction, Region, Strided, Update,
+                                    kernels_for, round_up, strided)
 
 import numpy as np
 
@@ -51,6 +51,10 @@ cdef inline void dispatch(const Instruction *ins, const Machine *machine, const 
     cdef Region whole
     if ins.kind == PRODUCT or ins.kind == LEARN:
         fill_product(&product, ins, machine, shifts)
+        if (product.m == 1 and ins.code == PANELS and product.a.col == 1 and ins.kind == PRODUCT
+                and product.n * product.k < <int>PARALLEL_WORK // <int>STREAMED_ROWS):
+            kernels.one_row(&product, ins.may_skip_zeros)
+            return
         product.sparse = ins.may_skip_zeros and kernels.worth_skipping(&product)
         if ins.kind == LEARN:
             fill_update(&update, ins, machine)
@@ -232,28 +236,3 @@ cdef class Program:
         self.scratch = self.piece.data + <Py_ssize_t>code.program_bytes(0)
         memcpy(self.piece.data, <const char *>code.constants, len(code.constants))
         self.code = code
-
-    cdef void start(self, Machine *machine, int slot, int threads) noexcept nogil:
-        """Point a machine at one slot, with every port in its own buffer there."""
-        cdef char *scratch = self.scratch + slot * self.code.slot_bytes
-        cdef int i
-        machine.kernels, machine.threads, machine.slot_bytes = self.code.kernels, threads, self.code.slot_bytes
-        machine.workspace = scratch + self.code.workspace_offset
-        machine.bases[<int>NOWHERE], machine.bases[<int>WEIGHTS] = NULL, self.weights.piece.data
-        machine.bases[<int>CONSTANTS], machine.bases[<int>SCRATCH] = self.piece.data, scratch
-        for i in range(self.code.inputs + self.code.outputs):
-            machine.bases[<int>PORTS + i] = scratch + self.code.ports[i].offset
-
-    cdef void enter(self) noexcept:
-        """Wait for the scratch, and for the weights to be still."""
-        if not self.lock.try_acquire():
-            with nogil:
-                self.lock.wait()
-        if self.lock is not self.weights.lock and not self.weights.lock.try_read():
-            with nogil:
-                self.weights.lock.wait_to_read()
-
-    cdef void leave(self) noexcept nogil:
-        if self.lock is not self.weights.lock:
-            self.weights.lock.end_read()
-        self.lock.release()

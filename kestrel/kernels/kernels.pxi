@@ -29,8 +29,8 @@ include "product.pxi"
 
 cdef Kernels kernels = Kernels(
     lanes=LANES, panel=PANEL, group=GROUP, depth=BLOCK_DEPTH,
-    product=product, workspace=workspace, worth_skipping=worth_skipping, map=map_block, copy=copy_block,
-    gather=gather, reduce=reduce_block, update=update_block, noise=noise, total=total, finite=all_finite,
-    convert=convert,
+    product=product, one_row=one_row, workspace=workspace, worth_skipping=worth_skipping, map=map_block,
+    copy=copy_block, gather=gather, reduce=reduce_block, update=update_block, noise=noise, total=total,
+    finite=all_finite, convert=convert,
 )
 table = PyCapsule_New(&kernels, NULL, NULL)

@@ -7,6 +7,7 @@ cdef enum:
     FEW_ROWS = 32  # up to here, packing an already row-major B costs more than it saves
     WIDE_SPAN = 1 << 16  # floats; a transposed A that spans more is packed, or each k would miss the cache
     COLUMNS_AHEAD = 12  # of A, prefetched while packing: each lies on a page of its own
+    CACHED_WEIGHTS = 1 << 13  # fewer stay in the first-level cache, where skipping saves one row nothing
     SAMPLED_LINES = 6
     SAMPLED_LENGTH = 1024
 
@@ -110,9 +111,9 @@ cdef inline void sparse_passes(int width, const Strip *whole) noexcept nogil:
         s.b += MASK_BITS * s.b_row
 
 
-cdef inline void multiply(const Product *p, Strip *s, const Panels *b, Py_ssize_t n) noexcept nogil:
-    """Walk a strip across n columns."""
-    cdef bint by_rows = p.sparse or p.m == 1
+cdef inline void multiply(Strip *s, const Panels *b, Py_ssize_t n, Py_ssize_t m, bint sparse) noexcept nogil:
+    """Walk a strip across n columns of a product that has m rows in all."""
+    cdef bint by_rows = sparse or m == 1
     cdef Py_ssize_t cols
     cdef int width
     s.b, s.b_row, s.b_panel = b.full, b.row, b.panel
@@ -130,9 +131,9 @@ cdef inline void multiply(const Product *p, Strip *s, const Panels *b, Py_ssize_
         s.last = cols - (width - 1) * LANES
         if not by_rows:
             dense_strip(width, s)
-        elif not p.sparse:
+        elif not sparse:
             row_strip(width, s)
-        elif p.m == 1:
+        elif m == 1:
             sparse_strip(width, s)
         else:
             sparse_passes(width, s)
@@ -183,7 +184,7 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
                     s.a = pack_a(p, &a, s.m, s.k, packed_a)
                 s.c = c = corner(&p.c, top, left) if p.update == NULL else strided(gradient, round_up(n, LANES), 1)
                 s.start = c if front else strided(p.bias + left if p.bias != NULL else NULL, 0, 1)
-                multiply(p, &s, &b, n)
+                multiply(&s, &b, n, p.m, p.sparse)
                 if finishing:
                     block = Region(top, top + s.m, left, left + n)
                     run_stages(p, &block, &c)
@@ -193,24 +194,25 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
 
 cdef void product(const Product *p, const Region *part, float *workspace) noexcept nogil:
     """Compute `part` of a product. It starts at a multiple of GROUP columns, and ends at one or at n."""
-    cdef Strip s
-    cdef Panels b
     cdef Strided c
-    if p.m != 1 or p.layout != PANELS or p.a.col != 1 or p.update != NULL:
-        if by_dots(p):
-            dot_product(p, part)
-            c = corner(&p.c, part.top, part.left)
-            run_stages(p, part, &c)
-        else:
-            blocked_product(p, part, workspace)
-        return
-    # One row reads each weight once, so there is nothing to block.
-    c = corner(&p.c, 0, part.left)
-    b = in_panels(p.b.data, p.k, p.n, 0, part.left)
-    s.m, s.k, s.a, s.c, s.relu = 1, p.k, p.a, c, p.relu
-    s.start = strided(p.bias + part.left if p.bias != NULL else NULL, 0, 1)
-    multiply(p, &s, &b, part.right - part.left)
-    run_stages(p, part, &c)
+    if by_dots(p):
+        dot_product(p, part)
+        c = corner(&p.c, part.top, part.left)
+        run_stages(p, part, &c)
+    else:
+        blocked_product(p, part, workspace)
+
+
+cdef void one_row(const Product *p, bint may_skip_zeros) noexcept nogil:
+    """All of a product of one row of adjacent elements with panels. It reads each weight once, so needs no blocks."""
+    cdef Strip s
+    cdef Panels b = in_panels(p.b.data, p.k, p.n, 0, 0)
+    cdef int i
+    s.m, s.k, s.relu = 1, p.k, p.relu
+    s.a, s.c, s.start = strided(p.a.data, 0, 1), strided(p.c.data, 0, 1), strided(p.bias, 0, 1)
+    multiply(&s, &b, p.n, 1, may_skip_zeros and p.k * p.n >= CACHED_WEIGHTS and worth_skipping(p))
+    for i in range(p.stage_count):
+        map_block(p.stages[i].function, 1, p.n, &p.c, &p.c, &p.stages[i].y)
 
 
 cdef bint worth_skipping(const Product *p) noexcept nogil:

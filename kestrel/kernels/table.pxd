@@ -113,6 +113,7 @@ cdef struct Kernels:
     int depth  # the longest k that a product finishes in one pass
 
     void (*product)(const Product *p, const Region *part, float *workspace) noexcept nogil
+    void (*one_row)(const Product *p, bint may_skip_zeros) noexcept nogil
     Py_ssize_t (*workspace)(const Product *p) noexcept nogil  # in floats; reads only shapes, strides and flags
     bint (*worth_skipping)(const Product *p) noexcept nogil
     void (*map)(Function function, Py_ssize_t rows, Py_ssize_t cols,
