@@ -1,73 +1,79 @@
-# The product of a few rows with a transposed B, as dot products: transposing B would take longer than the arithmetic.
+# The micro-kernel whose vectors run along k. It serves columns too few to fill a vector, and a transposed B when
+# there are too few rows to repay transposing it.
 
 cdef enum:
     DOT_ROWS = ACCUMULATORS // 6  # with DOT_COLS, as many sums as leave registers for the operands
     DOT_COLS = 4
-    DOT_LENGTH = 16  # for each row of A, the length at which summing a vector's lanes costs what transposing does
+    DOTS = DOT_ROWS * DOT_COLS
 
 
-cdef inline Py_ssize_t dot_span(const Product *p) noexcept nogil:
-    """How much of a column of B is adjacent in memory."""
-    return min(p.k, <Py_ssize_t>PANEL) if p.layout == TRANSPOSED_PANELS else p.k
-
-
-cdef inline bint by_dots(const Product *p) noexcept nogil:
-    return ((p.layout == TRANSPOSED_PANELS or (p.layout == STRIDED and p.b.row == 1 and p.b.col != 1))
-            and 0 < p.m <= 2 * TALLEST and p.m * DOT_LENGTH <= dot_span(p)
-            and p.a.col == 1 and p.bias == NULL and not p.relu and p.update == NULL)
-
-
-cdef inline void add_terms(vec *sums, int height, int width, const Strided *a, const Strided *b, Py_ssize_t at,
+cdef inline void add_terms(vec *sums, int height, const Strided *a, const float **columns, Py_ssize_t at,
                            int lanes) noexcept nogil:
+    cdef vec rows[DOT_ROWS]
     cdef vec column
     cdef int i, j
-    for j in range(width):
-        column = vload(b.data + j * b.col + at) if lanes == LANES else vload_part(b.data + j * b.col + at, lanes)
+    for i in range(height):
+        rows[i] = vload(a.data + i * a.row + at) if lanes == LANES else vload_part(a.data + i * a.row + at, lanes)
+    for j in range(DOT_COLS):
+        column = vload(columns[j] + at) if lanes == LANES else vload_part(columns[j] + at, lanes)
         for i in range(height):
-            sums[i * DOT_COLS + j] = vfma(
-                vload(a.data + i * a.row + at) if lanes == LANES else vload_part(a.data + i * a.row + at, lanes),
-                column, sums[i * DOT_COLS + j])
+            sums[i * DOT_COLS + j] = vfma(rows[i], column, sums[i * DOT_COLS + j])
 
 
-cdef inline void dot_tile(int height, int width, Strided c, Strided a, Strided b, Py_ssize_t k,
-                          bint accumulate) noexcept nogil:
-    cdef vec sums[DOT_ROWS * DOT_COLS]
-    cdef Py_ssize_t at, whole = k - <size_t>k % LANES
-    cdef int i, j
-    for i in range(DOT_ROWS * DOT_COLS):
+cdef inline void fold_pairs(vec *sums, int span) noexcept nogil:
+    """One round of adding up the lanes of all the sums together. After the last, sum i is lane i."""
+    cdef int i
+    for i in range(DOTS):
+        if span < LANES and i % (2 * span) == 0:
+            vexchange(&sums[i], &sums[i + span], span)
+            sums[i] = vadd(sums[i], sums[i + span])
+
+
+cdef inline void dot_tile(int height, int width, const Strip *s, const float **columns, Py_ssize_t top,
+                          Py_ssize_t left) noexcept nogil:
+    cdef vec sums[DOTS]
+    cdef float results[DOTS]
+    cdef Strided a = corner(&s.a, top, 0)
+    cdef Py_ssize_t at, whole = s.k - <size_t>s.k % LANES
+    cdef int i, j, lanes
+    for i in range(DOTS):
         sums[i] = vsplat(0)
     for at from 0 <= at < whole by LANES:
-        add_terms(sums, height, width, &a, &b, at, LANES)
-    if k > whole:
-        add_terms(sums, height, width, &a, &b, whole, k - whole)
+        add_terms(sums, height, &a, columns, at, LANES)
+    if s.k > whole:
+        add_terms(sums, height, &a, columns, whole, s.k - whole)
+    fold_pairs(sums, 1)
+    fold_pairs(sums, 2)
+    fold_pairs(sums, 4)
+    fold_pairs(sums, 8)
+    for i from 0 <= i < DOTS by LANES:
+        vstore(results + i, sums[i])
     for i in range(height):
-        for j in range(width):
-            c.data[i * c.row + j] = vsum(sums[i * DOT_COLS + j]) + (c.data[i * c.row + j] if accumulate else 0)
+        for j from 0 <= j < width by LANES:
+            lanes = min(width - j, LANES)
+            sums[0] = vload_part(results + i * DOT_COLS + j, lanes)
+            if s.start.data != NULL:
+                sums[0] = vadd(sums[0], vload_part(s.start.data + (top + i) * s.start.row + left + j, lanes))
+            vstore_part(s.c.data + (top + i) * s.c.row + left + j,
+                        evaluate(RELU, sums[0], sums[0]) if s.relu else sums[0], lanes)
 
 
-cdef inline void dot_columns(int width, const Product *p, const Region *part, Py_ssize_t left) noexcept nogil:
-    cdef Py_ssize_t top, front, k, span = dot_span(p)
-    cdef Strided b = corner(&p.b, 0, left)
-    for front from 0 <= front < p.k by span:
-        k, top = min(p.k - front, span), part.top
-        if p.layout == TRANSPOSED_PANELS:
-            b.col = panel_width(front, p.k, PANEL, LANES)
-            b.data = p.b.data + front * p.n + left * b.col
-        while top < part.bottom:
-            if top + DOT_ROWS <= part.bottom:
-                dot_tile(DOT_ROWS, width, corner(&p.c, top, left), corner(&p.a, top, front), b, k, front > 0)
-                top += DOT_ROWS
-            elif top + 2 <= part.bottom:
-                dot_tile(2, width, corner(&p.c, top, left), corner(&p.a, top, front), b, k, front > 0)
-                top += 2
-            else:
-                dot_tile(1, width, corner(&p.c, top, left), corner(&p.a, top, front), b, k, front > 0)
-                top += 1
-
-
-cdef void dot_product(const Product *p, const Region *part) noexcept nogil:
-    cdef Py_ssize_t left, whole = part.right - (part.right - part.left) % DOT_COLS
-    for left from part.left <= left < whole by DOT_COLS:
-        dot_columns(DOT_COLS, p, part, left)
-    for left in range(whole, part.right):
-        dot_columns(1, p, part, left)
+cdef void dot_strip(const Strip *strip, Py_ssize_t n) noexcept nogil:
+    """Needs a.col to be 1. Column j of b is k adjacent elements from b + j * b_row."""
+    cdef Strip s = strip[0]
+    cdef const float *columns[DOT_COLS]
+    cdef Py_ssize_t top, left
+    cdef int j, width
+    for left from 0 <= left < n by DOT_COLS:
+        width = min(n - left, DOT_COLS)
+        for j in range(DOT_COLS):
+            columns[j] = s.b + (left + min(j, width - 1)) * s.b_row
+        top = 0
+        while top + DOT_ROWS <= s.m:
+            dot_tile(DOT_ROWS, width, &s, columns, top, left)
+            top += DOT_ROWS
+        if DOT_ROWS > 2 and top + 2 <= s.m:
+            dot_tile(2, width, &s, columns, top, left)
+            top += 2
+        if top < s.m:
+            dot_tile(1, width, &s, columns, top, left)

@@ -48,7 +48,7 @@ cdef inline vec evaluate(Function function, vec x, vec y) noexcept nogil:
     if function == LEAKY_RELU:
         return vif_less(zero, x, x, vmul(x, y))
     if function == ELU:
-        return vif_less(zero, x, x, vmul(vexpm1(x), y))
+        return vif_less(zero, x, x, vmul(negative_expm1(x), y))
     if function == SILU:
         return over_logistic(x, x)
     if function == GELU:

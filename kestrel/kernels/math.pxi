@@ -15,10 +15,14 @@ cdef inline vec add_ln2(vec n, float sign, vec x) noexcept nogil:
     return vfma(n, vsplat(sign * <float>-2.12194440e-4), vfma(n, vsplat(sign * <float>0.693359375), x))
 
 
+cdef inline vec nearest_power(vec x) noexcept nogil:
+    """x / ln 2, rounded by adding 1.5 * 2^23, where floats are whole numbers."""
+    return vsub(vfma(x, vsplat(1.44269504), vsplat(12582912.0)), vsplat(12582912.0))
+
+
 cdef inline vec reduced_expm1(vec x, vec *n) noexcept nogil:
     """Split x into n ln 2 + r with |r| <= ln 2 / 2, and return exp(r) - 1."""
-    cdef vec whole = vsplat(12582912.0)  # adding 1.5 * 2^23 rounds to a whole number
-    n[0] = vsub(vfma(x, vsplat(1.44269504), whole), whole)
+    n[0] = nearest_power(x)
     cdef vec r = add_ln2(n[0], -1, x)
     return vfma(vmul(r, r), horner(r, 0.499999982, 0.166665435, 0.0416672004, 0.00836653815, vsplat(0.00138825181)), r)
 
@@ -36,6 +40,16 @@ cdef inline vec vexpm1(vec x) noexcept nogil:
     cdef vec half = vscale(vsplat(0.5), n)
     half = vfma(half, fraction, vsub(half, vsplat(0.5)))
     return vadd(half, half)
+
+
+cdef inline vec negative_expm1(vec x) noexcept nogil:
+    """For x <= 0 only. The result nears -1 as n grows, so ln 2 needs no second part; one term less will do as well."""
+    x = vmax(vsplat(-20), x)
+    cdef vec n = nearest_power(x)
+    cdef vec r = vfma(n, vsplat(-0.693147181), x)
+    cdef vec power = vscale(vsplat(1), n)
+    cdef vec series = horner(r, 1, 0.499994018, 0.166668312, 0.0418727157, vsplat(0.00833807509))
+    return vfma(vmul(r, power), series, vsub(power, vsplat(1)))
 
 
 cdef inline vec vlog(vec x) noexcept nogil:

@@ -8,6 +8,9 @@ cdef enum:
     WIDE_SPAN = 1 << 16  # floats; a transposed A that spans more is packed, or each k would miss the cache
     COLUMNS_AHEAD = 12  # of A, prefetched while packing: each lies on a page of its own
     CACHED_WEIGHTS = 1 << 13  # fewer stay in the first-level cache, where skipping saves one row nothing
+    DOT_LENGTH = 12  # for each row of A, the k at which adding up lanes costs what transposing B would
+    DOT_OVERHEAD = 4 * LANES  # of finishing one dot product, in multiply-adds
+    TRANSPOSE_COST = 10 * LANES  # for each k, in multiply-adds
     SAMPLED_LINES = 6
     SAMPLED_LENGTH = 1024
 
@@ -19,7 +22,8 @@ cdef struct Panels:  # a block of B, as the micro-kernels read it
     Py_ssize_t tail_row
 
 
-cdef inline Panels in_panels(const float *b, Py_ssize_t k, Py_ssize_t n, Py_ssize_t top, Py_ssize_t left) noexcept nogil:
+cdef inline Panels in_panels(const float *b, Py_ssize_t k, Py_ssize_t n, Py_ssize_t top,
+                             Py_ssize_t left) noexcept nogil:
     """The part from (top, left) of a k by n matrix that lies in panels."""
     cdef Py_ssize_t rest = <size_t>n % PANEL, tail_row = round_up(rest, LANES)
     return Panels(b + left * k + top * PANEL, PANEL, k * PANEL, b + (n - rest) * k + top * tail_row, tail_row)
@@ -39,6 +43,10 @@ cdef inline Py_ssize_t packed_b_size(const Product *p) noexcept nogil:
     return round_up(min(p.k, BLOCK_DEPTH) * round_up(min(p.n, BLOCK_COLS), LANES), LINE) if p.layout != PANELS else 0
 
 
+cdef inline Py_ssize_t transposed_size(const Product *p) noexcept nogil:
+    return round_up(min(p.k, BLOCK_DEPTH), LINE) * LANES if p.m > 1 else 0
+
+
 cdef inline Py_ssize_t packed_a_size(const Product *p) noexcept nogil:
     return min(p.m, BLOCK_ROWS) * round_up(min(p.k, BLOCK_DEPTH), LINE) if packs_a(p) else 0
 
@@ -47,7 +55,8 @@ cdef Py_ssize_t workspace(const Product *p) noexcept nogil:
     """An upper bound for this product and for any with smaller m, n or k."""
     cdef Py_ssize_t k = round_up(min(p.k, BLOCK_DEPTH), LINE), m = min(p.m, BLOCK_ROWS)
     cdef Py_ssize_t n = round_up(min(p.n, BLOCK_COLS), LANES)
-    return (k * n if p.layout != PANELS else 0) + (m * k if p.a.col != 1 else 0) + (m * n if p.update != NULL else 0)
+    return ((k * n if p.layout != PANELS else 0) + transposed_size(p) + (m * k if p.a.col != 1 else 0)
+            + (m * n if p.update != NULL else 0))
 
 
 cdef Panels pack_b(const Product *p, Py_ssize_t top, Py_ssize_t k, Py_ssize_t left, Py_ssize_t n,
@@ -156,10 +165,22 @@ cdef inline void run_stages(const Product *p, const Region *block, const Strided
             map_block(p.stages[i].function, m, n, c, c, &y)
 
 
+cdef inline Strided bias_from(const Product *p, Py_ssize_t left) noexcept nogil:
+    return strided(p.bias + left if p.bias != NULL else NULL, 0, 1)
+
+
+cdef inline int odd_columns(const Product *p) noexcept nogil:
+    """The last columns, if they fill so little of a vector that dot products are quicker, transposing included."""
+    cdef int odd = <size_t>p.n % LANES
+    cdef Py_ssize_t saved = p.k * (LANES - round_up(odd, DOT_COLS)) - DOT_OVERHEAD * round_up(odd, DOT_COLS)
+    return odd if p.a.col == 1 and not p.sparse and p.m * saved > TRANSPOSE_COST * p.k else 0
+
+
 cdef void blocked_product(const Product *p, const Region *part, float *workspace) noexcept nogil:
-    cdef float *packed_a = workspace + packed_b_size(p)
+    cdef float *transposed = workspace + packed_b_size(p)
+    cdef float *packed_a = transposed + transposed_size(p)
     cdef float *gradient = packed_a + packed_a_size(p)
-    cdef Py_ssize_t left, front, top, n
+    cdef Py_ssize_t left, front, top, n, odd
     cdef Region block
     cdef Panels b
     cdef Strip s
@@ -167,6 +188,7 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
     cdef bint finishing
     for left from part.left <= left < part.right by BLOCK_COLS:
         n = min(part.right - left, BLOCK_COLS)
+        odd = odd_columns(p) if left + n == p.n else 0
         for front from 0 <= front < max(p.k, 1) by BLOCK_DEPTH:
             s.k = min(p.k - front, BLOCK_DEPTH)
             finishing = front + s.k == p.k
@@ -177,14 +199,21 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
                 b = in_panels(p.b.data, p.k, p.n, front, left)
             else:
                 b = in_place(p, front, s.k, left, n, workspace)
+            if odd:
+                c = strided(transposed, round_up(s.k, LINE), 1)
+                a = strided(b.tail + (n - odd) % PANEL, 1, b.tail_row)
+                copy_block(odd, s.k, &c, &a)
             for top from part.top <= top < part.bottom by BLOCK_ROWS:
                 s.m = min(part.bottom - top, BLOCK_ROWS)
                 s.a = a = corner(&p.a, top, front)
                 if packs_a(p):
                     s.a = pack_a(p, &a, s.m, s.k, packed_a)
                 s.c = c = corner(&p.c, top, left) if p.update == NULL else strided(gradient, round_up(n, LANES), 1)
-                s.start = c if front else strided(p.bias + left if p.bias != NULL else NULL, 0, 1)
-                multiply(&s, &b, n, p.m, p.sparse)
+                s.start = c if front else bias_from(p, left)
+                multiply(&s, &b, n - odd, p.m, p.sparse)
+                if odd:
+                    s.b, s.b_row = transposed, round_up(s.k, LINE)
+                    dot_strip(&s, odd)
                 if finishing:
                     block = Region(top, top + s.m, left, left + n)
                     run_stages(p, &block, &c)
@@ -192,13 +221,26 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
                         update_block(p.update, &block, &c)
 
 
+cdef void dot_product(const Product *p, const Region *part, Py_ssize_t span) noexcept nogil:
+    """With a transposed B as it lies, `span` of k at a time."""
+    cdef Strip s
+    cdef Py_ssize_t front
+    s.m, s.c = part.bottom - part.top, corner(&p.c, part.top, part.left)
+    for front from 0 <= front < p.k by span:
+        s.k, s.a = min(p.k - front, span), corner(&p.a, part.top, front)
+        s.b_row = panel_width(front, p.k, PANEL, LANES) if p.layout == TRANSPOSED_PANELS else p.b.col
+        s.b = p.b.data + front * p.n + part.left * s.b_row
+        s.start, s.relu = s.c if front else bias_from(p, part.left), p.relu and front + s.k == p.k
+        dot_strip(&s, part.right - part.left)
+    run_stages(p, part, &s.c)
+
+
 cdef void product(const Product *p, const Region *part, float *workspace) noexcept nogil:
     """Compute `part` of a product. It starts at a multiple of GROUP columns, and ends at one or at n."""
-    cdef Strided c
-    if by_dots(p):
-        dot_product(p, part)
-        c = corner(&p.c, part.top, part.left)
-        run_stages(p, part, &c)
+    cdef bint transposed = p.layout == TRANSPOSED_PANELS or (p.layout == STRIDED and p.b.row == 1 and p.b.col != 1)
+    cdef Py_ssize_t span = min(p.k, <Py_ssize_t>PANEL) if p.layout == TRANSPOSED_PANELS else p.k
+    if transposed and 0 < p.m <= FEW_ROWS and p.m * DOT_LENGTH <= span and p.a.col == 1 and p.update == NULL:
+        dot_product(p, part, span)
     else:
         blocked_product(p, part, workspace)
 
