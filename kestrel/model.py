@@ -109,7 +109,8 @@ class Model:
     def objective(self, loss: Any, y: Any, weighted: bool = False, class_weight: Any = None) -> Objective:
         """With no loss named, an output keeps the one that it last trained with, or gets the one that suits it."""
         outputs = self.graph.outputs
-        names = list(y if isinstance(y, Mapping) else loss if isinstance(loss, Mapping) else outputs)
+        real = [name for name, node in outputs.items() if node.dtype == "float32"]
+        names = list(y if isinstance(y, Mapping) else loss if isinstance(loss, Mapping) else real)
         for name in [*names, *(loss if isinstance(loss, Mapping) else ())]:
             checks.choice(name, "a key of y or of loss", outputs)
         chosen = []

@@ -74,7 +74,8 @@ class Network(Executor):
 
     @classmethod
     def _of(cls, model: Model, arena: Arena | None = None) -> Self:
-        network = cls.__new__(cls)
+        kind: Any = LabelledNetwork if model.graph.labelled else cls
+        network: Self = kind.__new__(kind)
         network._bind(model, arena or model.arena)
         return network
 
@@ -113,6 +114,11 @@ class Network(Executor):
     def layers(self) -> list[str]:
         """The names of the layers that have weights, in the order of `get_weights`."""
         return list(self._model.graph.layers)
+
+    @property
+    def classes(self) -> Array | None:
+        """The label of each output column, for an imported classifier that had them. `fit` takes these labels."""
+        return np.array(self._model.graph.classes) if self._model.graph.classes else None
 
     def summary(self) -> Summary:
         """A table of the layers and the memory, as text.
@@ -271,3 +277,22 @@ class Network(Executor):
     def __reduce__(self) -> tuple[Callable[..., Network], tuple[Any, ...], dict[str, Any]]:
         attributes = {name: value for name, value in vars(self).items() if name not in ("_model", "_arena")}
         return _unpickle, (type(self), *capture(self._model, True)), attributes
+
+
+class LabelledNetwork(Network):
+    """A network with outputs that are class labels. The plan computes their indices, which are looked up here."""
+
+    def _bind(self, model: Model, arena: Arena) -> None:
+        super()._bind(model, arena)
+        self._labels = np.array(model.graph.classes)
+
+    def predict(self, x: ArrayLike, out: Array | None = None) -> Any:
+        results = self._predict_several(x, out)
+        return results if len(results) > 1 else results[0]
+
+    def run(self, inputs: Mapping[str, ArrayLike], out: dict[str, Array] | None = None) -> dict[str, Array]:
+        labelled = self._model.graph.labelled
+        if out is not None and not set(labelled).isdisjoint(out):
+            raise ValueError(f"{labelled} hold class labels, which cannot be written to out")
+        results = super().run(inputs, out)
+        return results | {name: np.asarray(self._labels[results[name]]) for name in labelled}

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from kestrel import losses
 from kestrel.core.feed import Domain, Feed
 from kestrel.core.score import Tally
@@ -123,7 +125,7 @@ class Planned:
 
     def __init__(self, graph: Graph, layout: WeightLayout, target: Target, task: Task) -> None:
         costs = Costs(graph, task.objective, training=task.kind == "train")
-        terms = costs.terms + [(Tally.HITS, costs.hits)] if task.kind == "score" and costs.hits else costs.terms
+        terms = [*costs.terms, (Tally.HITS, costs.hits)] if task.kind == "score" and costs.hits else costs.terms
         parameters = [graph.parameters[name] for name in task.parameters]
         if task.finite_difference:
             gradients = [Node("slot", (), {}, parameter.shape) for parameter in parameters]
@@ -164,12 +166,25 @@ def _in_order(given: Any, names: Sequence[str], several: bool, role: str) -> lis
     return [given[name] for name in names]
 
 
+def _class_indices(y: Any, classes: Sequence[object]) -> Any:
+    """One label a row becomes the index of its class. Rows of probabilities stay as they are."""
+    labels = np.asarray(y)
+    if labels.shape[1:] not in ((), (1,)):
+        return y
+    index = {label: i for i, label in enumerate(classes)}
+    try:
+        return np.reshape([index[label] for label in labels.ravel().tolist()], labels.shape)
+    except KeyError as error:
+        raise ValueError(f"y holds the label {error}, but the network's classes are {classes!s:.200}") from None
+
+
 def arrange(graph: Graph, objective: Objective, x: Any, y: Any, sample_weight: Any) -> tuple[Any, ...]:
     """A user's data in the order of the plan's inputs."""
     if objective.weighted != (sample_weight is not None):
         raise TypeError("a trainer takes sample_weight at every step if it was made with weighted=True, or else never")
+    targets = _in_order(y, [name for name, _ in objective.losses], len(objective.losses) > 1, "y")
     return (
         *_in_order(x, list(graph.inputs), len(graph.inputs) > 1, "x"),
-        *_in_order(y, [name for name, _ in objective.losses], len(objective.losses) > 1, "y"),
+        *([_class_indices(target, graph.classes) for target in targets] if graph.classes else targets),
         *[sample_weight] * objective.weighted,
     )

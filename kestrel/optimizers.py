@@ -66,10 +66,13 @@ class Optimizer(_Settings):
 
     learning_rate: float
     weight_decay: float
+    decay_biases: bool
     clip_norm: float | None
     schedule: Schedule
 
-    def __init__(self, learning_rate: float, weight_decay: float, clip_norm: float | None, schedule: Schedule) -> None:
+    def __init__(
+        self, learning_rate: float, weight_decay: float, decay_biases: bool, clip_norm: float | None, schedule: Schedule
+    ) -> None:
         if not isinstance(schedule, Schedule):
             raise TypeError(
                 f"schedule must be a StepDecay, a CosineDecay, or None for a constant rate; got {schedule!r}"
@@ -77,6 +80,7 @@ class Optimizer(_Settings):
         self._set(
             learning_rate=checks.real(learning_rate, "learning_rate", below=LARGEST),
             weight_decay=checks.real(weight_decay, "weight_decay", below=LARGEST),
+            decay_biases=bool(decay_biases),
             clip_norm=None if clip_norm is None else checks.real(clip_norm, "clip_norm", positive=True),
             schedule=schedule,
         )
@@ -91,7 +95,7 @@ class Optimizer(_Settings):
         return {
             **dict.fromkeys(("beta1", "beta2", "epsilon", "decoupled_decay"), 0),
             **{"rule": Rule.DESCENT, "rate": self.learning_rate, "coupled_decay": self.weight_decay},
-            **{"decay": decay, "span": span, "factor": factor},
+            **{"decay": decay, "span": span, "factor": factor, "decay_biases": self.decay_biases},
         }
 
 
@@ -112,10 +116,11 @@ class SGD(Optimizer):
         *,
         nesterov: bool = False,
         weight_decay: float = 0.0,
+        decay_biases: bool = True,
         clip_norm: float | None = None,
         schedule: Schedule = None,
     ) -> None:
-        super().__init__(learning_rate, weight_decay, clip_norm, schedule)
+        super().__init__(learning_rate, weight_decay, decay_biases, clip_norm, schedule)
         self._set(momentum=checks.real(momentum, "momentum", below=1), nesterov=bool(nesterov))
 
     def native(self) -> dict[str, float]:
@@ -143,11 +148,16 @@ class Adam(Optimizer):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         weight_decay: float | None = None,
+        decay_biases: bool = True,
         clip_norm: float | None = None,
         schedule: Schedule = None,
     ) -> None:
         super().__init__(
-            learning_rate, self.DEFAULT_DECAY if weight_decay is None else weight_decay, clip_norm, schedule
+            learning_rate,
+            self.DEFAULT_DECAY if weight_decay is None else weight_decay,
+            decay_biases,
+            clip_norm,
+            schedule,
         )
         self._set(
             beta1=checks.real(beta1, "beta1", below=1),

@@ -1,10 +1,10 @@
 """Lets threadpoolctl see and limit Kestrel's threads, without importing it before the program does."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +14,7 @@ from kestrel.core import pool
 def _add_controller(threadpoolctl: Any) -> None:
     class KestrelController(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "kestrel"
-        filename_prefixes = (Path(pool.__file__).name.lower(),)
+        filename_prefixes = (os.path.basename(pool.__file__).lower(),)
         check_symbols = ("PyInit_pool",)
 
         def get_num_threads(self) -> int:

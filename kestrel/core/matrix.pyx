@@ -184,7 +184,7 @@ cdef class Matrix:
         return self * factor
 
     def sum(self, axis=None):
-        """The sum of everything, taken in double; or an array of the sums down each column (0) or along each row (1)."""
+        """The sum of everything, in double; or an array of the sums down each column (0) or along each row (1)."""
         cdef double total = 0
         cdef Py_ssize_t i
         if axis is None:

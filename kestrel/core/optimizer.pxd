@@ -16,6 +16,7 @@ cdef struct Settings:
     int rule, decay
     double rate, beta1, beta2, epsilon
     double coupled_decay, decoupled_decay
+    bint decay_biases
     double span, factor  # of the schedule: in epochs; at each drop, or at the end of the cosine
 
 

@@ -42,7 +42,7 @@ cdef class OptimizerState:
         cdef double rate = self.rate_at(self.counters.epochs + part_of_epoch)
         o.rule, o.rate, o.decay, o.shrink = <Rule>s.rule, rate, s.coupled_decay, rate * s.decoupled_decay
         o.beta1, o.beta2, o.rest1, o.rest2, o.epsilon = s.beta1, s.beta2, 1 - s.beta1, 1 - s.beta2, s.epsilon
-        o.diverged = 0
+        o.decay_biases, o.diverged = s.decay_biases, 0
         if s.rule == ADAM:
             o.rate = rate / (1 - pow(s.beta1, self.counters.steps + 1))
             o.correction2 = 1 / sqrt(1 - pow(s.beta2, self.counters.steps + 1))

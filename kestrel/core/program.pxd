@@ -46,7 +46,7 @@ cdef struct Loop:
 
 cdef struct Instruction:
     Kind kind
-    int code  # a Function, a Reduction, a Layout, or which stream of noise
+    int code  # a Function, a Reduction, a Layout, which stream of noise, or whether a matrix is updated
     int loop_count, stage_count
     bint relu, may_skip_zeros
     int stages[MAX_STAGES]

@@ -40,6 +40,7 @@ cdef inline void fill_product(Product *p, const Instruction *ins, const Machine 
 cdef inline void fill_update(Update *u, const Instruction *ins, const Machine *machine) noexcept nogil:
     cdef Py_ssize_t offset = ins.operands[0].offset
     u.optimizer, u.rows, u.cols = machine.optimizer, ins.fixed[0], ins.fixed[1]
+    u.is_matrix = ins.kind == LEARN or ins.code
     u.weights = <float *>(machine.bases[<int>WEIGHTS] + offset)
     u.first, u.second = <float *>(machine.moments[0] + offset), <float *>(machine.moments[1] + offset)
 

@@ -125,7 +125,7 @@ def _encode(step: Step) -> Instruction:
         return _reduction(step)
     views = [step.out, *step.operands]
     if step.op == "update":
-        return _instruction(Kind.UPDATE, 0, views, _axes(views, step.out.shape))
+        return _instruction(Kind.UPDATE, step.attributes["in_panels"], views, _axes(views, step.out.shape))
     if step.op in ("copy", "noise", "row_count"):
         kind, code = Kind[step.op.upper()], step.attributes.get("stream", 0)
     else:

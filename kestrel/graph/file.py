@@ -10,11 +10,11 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kestrel.atomic import write_atomically
 from kestrel.errors import FormatError
 from kestrel.graph import shapes
 from kestrel.graph.model import MAX_NODES, Graph
@@ -71,6 +71,8 @@ def encode(graph: Graph, weights: Sequence[Array], training: Mapping[str, Any], 
             }
             for node in graph.nodes
         ],
+        "classes": graph.classes,
+        "labelled": graph.labelled,
         **{
             role: {name: numbers[node] for name, node in getattr(graph, role).items()}
             for role in ("inputs", "outputs", "parameters")
@@ -151,13 +153,14 @@ def decode(contents: Contents) -> tuple[Graph, list[Array], Any]:
             for role in ("inputs", "outputs", "parameters")
         )
         weights = [tensors[f"parameter/{name}"] for name in parameters]
-        return Graph(inputs, outputs, parameters), weights, json.loads(metadata["training"])
+        graph = Graph(inputs, outputs, parameters, description["classes"], description["labelled"])
+        return graph, weights, json.loads(metadata["training"])
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
     import safetensors
 
-    with Path(path).open("rb") as file:
+    with open(path, "rb") as file:
         start = file.read(9)
     if start[8:] != b"{":
         raise FormatError(f"it is not a Kestrel model, or is cut short: it starts with {start!r}")
@@ -184,24 +187,3 @@ def write(contents: Contents, path: str | os.PathLike[str]) -> None:
     if int.from_bytes(data[:8], "little") > MAX_HEADER_BYTES:
         raise ValueError(f"the network's names and graph take more than the limit of {MAX_HEADER_BYTES:,} bytes")
     write_atomically(data, path)
-
-
-def write_atomically(data: bytes, path: str | os.PathLike[str]) -> None:
-    """Whatever happens, the path holds either what it held before or all of `data`."""
-    target = Path(path).resolve()  # through a link, to the file that it names
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot save to {path}: it is a folder or a device, not a file")
-    temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if target.exists():
-                temporary.chmod(target.stat().st_mode & 0o777)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()

@@ -1,6 +1,6 @@
 """A whole model: named inputs, outputs and parameters, and the limits on its size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kestrel.core.program import MAX_PORTS
 from kestrel.graph import shapes
@@ -10,6 +10,7 @@ from kestrel.graph.shapes import Batch
 MAX_NODES = 20_000  # a dense layer takes five
 MAX_ELEMENTS = 2**31 - 1  # in a parameter or constant
 MAX_ROW_ELEMENTS = 2**28  # in all the other values together, for one row
+LABEL_TYPES = (set(), {bool}, {int}, {float}, {str})
 
 
 def mixes_rows(node: Node) -> bool:
@@ -21,9 +22,24 @@ def mixes_rows(node: Node) -> bool:
 
 
 class Graph:
-    """Its rows are independent, so a batch can go through in tiles. A graph with no batch axis runs whole."""
+    """Its rows are independent, so a batch can go through in tiles. A graph with no batch axis runs whole.
 
-    def __init__(self, inputs: Mapping[str, Node], outputs: Mapping[str, Node], parameters: Mapping[str, Node]) -> None:
+    An imported classifier keeps the label of each column in `classes`. Its `labelled` outputs hold indices into them.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Node],
+        outputs: Mapping[str, Node],
+        parameters: Mapping[str, Node],
+        classes: Sequence[int | float | str] = (),
+        labelled: Sequence[str] = (),
+    ) -> None:
+        self.classes, self.labelled = list(classes), list(labelled)
+        if len(set(self.classes)) != len(self.classes) or {*map(type, self.classes)} not in LABEL_TYPES:
+            raise ValueError("class labels must be distinct, and all integers, all floats or all strings")
+        if any(not self.classes or outputs[name].dtype != "int32" for name in self.labelled):
+            raise ValueError("a labelled output needs class labels, and must hold int32 indices")
         self.inputs, self.outputs, self.parameters = dict(inputs), dict(outputs), dict(parameters)
         leaves = [*inputs.values(), *parameters.values()]
         self.nodes = topological_order([*leaves, *outputs.values()])

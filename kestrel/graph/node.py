@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,8 +18,7 @@ Operand: TypeAlias = "Node | ArrayLike"
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-@dataclass(frozen=True)
-class Op:
+class Op(NamedTuple):
     """Everything about one operation. Each rule also takes the node's attributes as keywords."""
 
     shape: Callable[..., Shape]  # from the inputs' shapes; raises ValueError if they or the attributes do not fit

@@ -11,7 +11,7 @@ Rewrite = Callable[[Node, Node], Node]
 
 
 def rewrite(roots: Sequence[Node], rule: Rewrite, done: dict[Node, Node] | None = None) -> list[Node]:
-    """Replace each node, inputs first, by rule(the node on its new inputs, the original). Those in `done` are settled."""
+    """Replace each node, inputs first, by rule(it on its new inputs, the original). Those in `done` are settled."""
     new = {} if done is None else done
     for node in topological_order(roots, new):
         inputs = tuple([new[source] for source in node.inputs])

@@ -217,7 +217,8 @@ class Plan:
             out = View(buffer, 0, (panels.rows, panels.cols), (0, 0), "panels")
             if node.op == "learn":
                 return self._product("learn", out, node.inputs[1], node.inputs[2], (), bias=False, stages=())
-            return self._emit("update", out, self._reshape(self._contiguous(self._strided(node.inputs[1])), out.shape))
+            gradient = self._reshape(self._contiguous(self._strided(node.inputs[1])), out.shape)
+            return self._emit("update", out, gradient, **attributes)
         if node.op == "product":
             return self._product("product", self._new(node.shape), *node.inputs[:2], node.inputs[2:], **attributes)
         if node.op == "slot":  # filled from outside the plan, which runs its forward part many times to do so

@@ -72,6 +72,7 @@ cdef struct Optimizer:  # the coefficients of one training step
     float rate  # for Adam, divided by the first moment's bias correction
     float decay  # times the weight, added to the gradient
     float shrink  # times the weight, subtracted from it
+    bint decay_biases  # if not, decay and shrink apply only to matrices
     float beta1, beta2, rest1, rest2  # rest is 1 - beta, taken in double
     float epsilon, correction2  # the root of the second moment is multiplied by correction2
     int64_t diverged  # set when an update was withheld because it was not finite
@@ -83,6 +84,7 @@ cdef struct Update:  # a parameter of `rows` by `cols` in panels, and its moment
     float *first
     float *second
     Py_ssize_t rows, cols
+    bint is_matrix
 
 
 cdef struct Stage:  # c = function(c, y), applied while a finished block is in cache

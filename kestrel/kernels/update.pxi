@@ -31,6 +31,8 @@ cdef inline void update_with(Rule rule, const Update *update, const Region *part
     cdef const float *g
     cdef uint64_t withheld = 0
     cdef vec probes
+    if not (u.is_matrix or o.decay_biases):
+        o.decay = o.shrink = 0
     for left from part.left <= left < part.right by PANEL:
         width = panel_width(left, u.cols, PANEL, LANES)
         cols = min(part.right - left, PANEL)
