@@ -106,7 +106,9 @@ __all__ = [
 ]
 
 # Names whose modules load on first use: the module, and the attribute in it or None for the module itself.
-_LAZY: dict[str, tuple[str, str | None]] = {"datasets": ("kestrel.datasets", None)}
+_LAZY: dict[str, tuple[str, str | None]] = {
+    "datasets": ("kestrel.datasets", None),
+}
 
 threadpools.register()
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from kestrel.kernels import table
+
 # Every run draws the same examples, and a busy machine fails none of them.
 settings.register_profile("kestrel", derandomize=True, deadline=None, database=None)
 settings.load_profile("kestrel")
@@ -55,3 +57,12 @@ def pytest_make_collect_report():
     report = yield
     fail_if_skipped_in_ci(report)
     return report
+
+
+@pytest.fixture(params=table.available())
+def isa(request):
+    """Runs a test once on each instruction set that this processor has."""
+    before = table.isa()
+    table.use(request.param)
+    yield request.param
+    table.use(before)
