@@ -60,7 +60,11 @@ from kestrel.value import Value
 
 if TYPE_CHECKING:
     from kestrel import datasets
+    from kestrel.estimators import MLPClassifier as MLPClassifier
+    from kestrel.estimators import MLPRegressor as MLPRegressor
+    from kestrel.interop import export_onnx, from_sklearn, from_torch
 
+# The estimators are left out, so that `import *` does not need scikit-learn.
 __all__ = [
     "SGD",
     "Adam",
@@ -84,6 +88,9 @@ __all__ = [
     "dropout",
     "elu",
     "exp",
+    "export_onnx",
+    "from_sklearn",
+    "from_torch",
     "gelu",
     "gradcheck",
     "isa",
@@ -108,6 +115,8 @@ __all__ = [
 # Names whose modules load on first use: the module, and the attribute in it or None for the module itself.
 _LAZY: dict[str, tuple[str, str | None]] = {
     "datasets": ("kestrel.datasets", None),
+    **{name: ("kestrel.interop", name) for name in ("export_onnx", "from_sklearn", "from_torch")},
+    **{name: ("kestrel.estimators", name) for name in ("MLPClassifier", "MLPRegressor")},
 }
 
 threadpools.register()
