@@ -1,0 +1,47 @@
+from enum import IntEnum
+from typing import Final, final
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import Buffer, disjoint_base
+
+from kestrel.core.arena import Arena, Piece
+
+MAX_PORTS: Final[int]
+OPERANDS: Final[int]
+
+class Kind(IntEnum):
+    MAP = 0
+    COPY = 1
+    REDUCE = 2
+    PRODUCT = 3
+    LEARN = 4
+    UPDATE = 5
+    NOISE = 6
+    ROW_COUNT = 7
+
+class Base(IntEnum):
+    NOWHERE = 0
+    WEIGHTS = 1
+    CONSTANTS = 2
+    SCRATCH = 3
+    PORTS = 4
+
+@final
+class Code:
+    def __new__(cls, encoded: object) -> Code: ...
+    @property
+    def rows(self) -> int: ...
+    def program_bytes(self, slots: int) -> int: ...
+
+@final
+class Weights:
+    def __new__(cls, piece: Piece) -> Weights: ...
+    @property
+    def piece(self) -> Piece: ...
+    def read(self, *pieces: Piece) -> list[NDArray[np.uint8]]: ...
+    def write(self, data: Buffer | NDArray[np.uint8]) -> None: ...
+
+@disjoint_base
+class Program:
+    def __init__(self, code: Code, weights: Weights, arena: Arena, slots: int) -> None: ...

@@ -1,0 +1,56 @@
+from enum import IntEnum
+from typing import Final
+
+MAX_STAGES: Final[int]
+
+class Function(IntEnum):
+    ADD = 0
+    SUBTRACT = 1
+    MULTIPLY = 2
+    DIVIDE = 3
+    POWER = 4
+    MAXIMUM = 5
+    MINIMUM = 6
+    GREATER = 7
+    EQUAL = 8
+    KEEP = 9
+    DROP = 10
+    SQRT = 11
+    EXP = 12
+    EXPM1 = 13
+    LOG = 14
+    LOG1P = 15
+    TANH = 16
+    ERF = 17
+    TO_FLOAT = 18
+    RELU = 19
+    SIGMOID = 20
+    LEAKY_RELU = 21
+    ELU = 22
+    SILU = 23
+    GELU = 24
+    TANH_GRADIENT = 25
+    SIGMOID_GRADIENT = 26
+
+class Reduction(IntEnum):
+    SUM = 0
+    MAX = 1
+    ARGMAX = 2
+    SOFTMAX = 3
+    LOG_SOFTMAX = 4
+
+class Layout(IntEnum):
+    STRIDED = 0
+    PANELS = 1
+    TRANSPOSED_PANELS = 2
+
+class Rule(IntEnum):
+    DESCENT = 0
+    MOMENTUM = 1
+    NESTEROV = 2
+    ADAM = 3
+
+def available() -> list[str]: ...
+def isa() -> str: ...
+def use(name: str) -> None: ...
+def geometry(name: str) -> tuple[int, int, int]: ...
