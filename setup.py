@@ -12,6 +12,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 BIT_FLAGS = ["-mbmi", "-mbmi2", "-mpopcnt"]
+# Without these GCC keeps a NEON tile's sums on the stack: it loads all of A early, and finds the loop that stores the
+# tile too long to unroll. Clang needs neither, and ignores them with a warning.
+NEON_FLAGS = ["-fno-schedule-insns", "--param=max-completely-peeled-insns=2000", "--param=max-peel-branches=200"]
 
 # For each kernel module: the processors that it is built for, and its flags for GCC or Clang and for MSVC.
 # kestrel/kernels/cpu.h checks for every feature that these flags allow.
@@ -22,7 +25,7 @@ INSTRUCTION_SETS = {
         ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", *BIT_FLAGS],
         ["/arch:AVX512"],
     ),
-    "neon": (("aarch64", "arm64"), [], []),
+    "neon": (("aarch64", "arm64"), NEON_FLAGS, []),
 }
 
 # Contraction is off so that only vfma fuses, and a kernel gives the same bits wherever it is inlined.
