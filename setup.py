@@ -2,6 +2,7 @@
 
 import os
 import platform
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -12,9 +13,6 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 BIT_FLAGS = ["-mbmi", "-mbmi2", "-mpopcnt"]
-# Without these GCC keeps a NEON tile's sums on the stack: it loads all of A early, and finds the loop that stores the
-# tile too long to unroll. Clang needs neither, and ignores them with a warning.
-NEON_FLAGS = ["-fno-schedule-insns", "--param=max-completely-peeled-insns=2000", "--param=max-peel-branches=200"]
 
 # For each kernel module: the processors that it is built for, and its flags for GCC or Clang and for MSVC.
 # kestrel/kernels/cpu.h checks for every feature that these flags allow.
@@ -25,12 +23,17 @@ INSTRUCTION_SETS = {
         ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", *BIT_FLAGS],
         ["/arch:AVX512"],
     ),
-    "neon": (("aarch64", "arm64"), NEON_FLAGS, []),
+    "neon": (("aarch64", "arm64"), [], []),
 }
 
 # Contraction is off so that only vfma fuses, and a kernel gives the same bits wherever it is inlined.
 GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-fno-strict-aliasing"]
 MSVC_FLAGS = ["/O2", "/fp:precise"]
+
+# A tile's sums stay in registers only if every loop over them is unrolled, and some pass the compilers' usual limits.
+# GCC's first scheduling pass also loads all of A early, which leaves a NEON tile short of registers.
+CLANG_FLAGS = ["-mllvm", "-unroll-threshold=3000"]
+GCC_NEON_FLAGS = ["--param=max-completely-peeled-insns=2000", "--param=max-peel-branches=200", "-fno-schedule-insns"]
 
 CHECKED = bool(os.environ.get("KESTREL_CHECKED"))  # bounds checks on, for debugging
 
@@ -60,9 +63,16 @@ class BuildExtensions(build_ext):
         super().finalize_options()
         self.parallel = self.parallel or os.cpu_count()
 
+    def flags(self, module: str) -> list[str]:
+        _, gnu, msvc = INSTRUCTION_SETS.get(module, ((), [], []))
+        if self.compiler.compiler_type == "msvc":
+            return MSVC_FLAGS + msvc
+        if module in INSTRUCTION_SETS and b"clang" in subprocess.check_output([*self.compiler.compiler, "--version"]):
+            return GNU_FLAGS + gnu + CLANG_FLAGS
+        return GNU_FLAGS + gnu + (GCC_NEON_FLAGS if module == "neon" else [])
+
     def build_extension(self, ext: Extension) -> None:
-        _, gnu, msvc = INSTRUCTION_SETS.get(ext.name.rpartition(".")[2], ((), [], []))
-        ext.extra_compile_args = MSVC_FLAGS + msvc if self.compiler.compiler_type == "msvc" else GNU_FLAGS + gnu
+        ext.extra_compile_args = self.flags(ext.name.rpartition(".")[2])
         super().build_extension(ext)
 
 

@@ -58,8 +58,9 @@ static inline int cpu_has_avx512(void) { return 0; }
 #if defined(__aarch64__) || defined(_M_ARM64)
 static inline int cpu_has_neon(void) { return 1; }
 #if defined(_MSC_VER)
-static inline uint64_t ks_float_mode(void) { return (uint64_t)_ReadStatusReg(ARM64_FPCR); }
-static inline void leave_float_mode(uint64_t saved) { _WriteStatusReg(ARM64_FPCR, (__int64)saved); }
+#define KS_FPCR 0x5a20 /* ARM64_FPCR of winnt.h, which may not be included yet */
+static inline uint64_t ks_float_mode(void) { return (uint64_t)_ReadStatusReg(KS_FPCR); }
+static inline void leave_float_mode(uint64_t saved) { _WriteStatusReg(KS_FPCR, (__int64)saved); }
 #else
 static inline uint64_t ks_float_mode(void) { uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
 static inline void leave_float_mode(uint64_t saved) { __asm__ volatile("msr fpcr, %0" : : "r"(saved) : "memory"); }
