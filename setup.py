@@ -31,9 +31,14 @@ GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv",
 MSVC_FLAGS = ["/O2", "/fp:precise"]
 
 # A tile's sums stay in registers only if every loop over them is unrolled, and some pass the compilers' usual limits.
-# GCC's first scheduling pass also loads all of A early, which leaves a NEON tile short of registers.
+# GCC's usual scheduling also loads all of A early, which leaves a NEON tile short of registers.
 CLANG_FLAGS = ["-mllvm", "-unroll-threshold=3000"]
-GCC_NEON_FLAGS = ["--param=max-completely-peeled-insns=2000", "--param=max-peel-branches=200", "-fno-schedule-insns"]
+GCC_NEON_FLAGS = [
+    "--param=max-completely-peeled-insns=2000",
+    "--param=max-peel-branches=200",
+    "-fsched-pressure",
+    "--param=sched-pressure-algorithm=1",
+]
 
 CHECKED = bool(os.environ.get("KESTREL_CHECKED"))  # bounds checks on, for debugging
 
