@@ -17,6 +17,8 @@ cpdef cnp.ndarray as_numbers(object value, str name):
         return value
     if getattr(value, "requires_grad", False) is True:
         value = value.detach()
+    if hasattr(value, "is_floating_point") and value.is_floating_point() and value.element_size() < 4:
+        value = value.float()  # NumPy has no type for PyTorch's bfloat16
     if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries; fill them or drop their rows")
     try:

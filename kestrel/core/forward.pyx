@@ -24,23 +24,31 @@ cdef struct Call:
 
 
 cdef inline void run_tile(Program program, const Call *call, Py_ssize_t tile, int slot) noexcept nogil:
+    """Only the last tile writes an output that has no batch axis, since it may lie over an input that all tiles read.
+
+    An empty batch still has such outputs, so it runs one row, on whatever the scratch holds.
+    """
     cdef Machine machine
     cdef int i, inputs = program.code.inputs, ports = inputs + program.code.outputs
     cdef Py_ssize_t first = tile * program.code.rows
+    cdef bint last = call.count - first <= program.code.rows
     cdef const Rows *array
     program.start(&machine, slot, call.threads)
-    machine.rows = min(call.count - first, program.code.rows)
+    machine.rows = max(min(call.count - first, program.code.rows), 1)
     for i in range(ports):
         array = &call.arrays[i]
-        if array.direct and not (call.staged and i < inputs):
+        if i >= inputs:
+            if array.direct and array.count and (last or program.code.ports[i].batch_axis >= 0):
+                machine.bases[<int>PORTS + i] = array.data + first * array.stride
+        elif array.direct and array.count and not call.staged:
             machine.bases[<int>PORTS + i] = array.data + first * array.stride
-        elif i < inputs:
+        else:
             read_rows(machine.kernels, array, first, min(machine.rows, array.count),
                       <float *>machine.bases[<int>PORTS + i])
     execute(program.code.instructions, program.code.instructions + program.code.count, &machine)
     for i in range(inputs, ports):
         array = &call.arrays[i]
-        if not array.direct:
+        if not array.direct and (last or program.code.ports[i].batch_axis >= 0):
             write_rows(array, first, min(machine.rows, array.count), <float *>machine.bases[<int>PORTS + i])
 
 
@@ -50,13 +58,14 @@ cdef void tile_task(void *call, Py_ssize_t tile, int thread) noexcept nogil:
 
 cdef void run_tiles(Program program, Call *call) noexcept nogil:
     """Threads take whole tiles if there are enough of them, and otherwise share each product."""
-    cdef Py_ssize_t tiles = (call.count + program.code.rows - 1) // program.code.rows
+    cdef Py_ssize_t tiles = (max(call.count, 1) - 1) // program.code.rows + 1
     cdef int i, threads = min(thread_limit(), program.slots)
     cdef uint64_t mode = enter_float_mode()
     cdef bint by_tiles = (tiles > 1 and program.code.row_work * call.count >= PARALLEL_WORK
                           and (tiles >= 4 * threads or program.code.largest_work < PARALLEL_WORK))
     for i in range(program.code.inputs, program.code.inputs + program.code.outputs):
-        by_tiles = by_tiles and program.code.ports[i].batch_axis >= 0  # or every tile would write the same bytes
+        if call.staged and program.code.ports[i].batch_axis < 0:
+            by_tiles = False  # the last tile must run last
     call.threads = 1 if by_tiles else threads
     run_tasks(tile_task, call, tiles, threads if by_tiles else 1)
     leave_float_mode(mode)
@@ -71,7 +80,7 @@ cdef inline void forward(Program program, const Rows *arrays, Py_ssize_t count, 
             run_tiles(program, &call)
             program.leave()
         return
-    if 0 < call.count <= program.code.rows:
+    if call.count <= program.code.rows:
         mode = enter_float_mode()
         run_tile(program, &call, 0, 0)
         leave_float_mode(mode)
