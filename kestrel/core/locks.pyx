@@ -8,8 +8,10 @@ from kestrel.kernels.system cimport shared_swap, sleep_briefly, yield_core
 
 import os
 import weakref
+from _thread import get_ident
 
-cdef object every_lock = weakref.WeakSet()
+cdef object every_lock = weakref.WeakValueDictionary()
+cdef dict held_for_fork = {}  # the locks that each forking thread reads under
 
 
 cdef inline void back_off(int *tries) noexcept nogil:
@@ -30,7 +32,7 @@ cdef class Lock:
         if self.baton == NULL:
             raise MemoryError("the system has no lock to give")
         PyThread_acquire_lock(self.baton, WAIT_LOCK)
-        every_lock.add(self)
+        every_lock[id(self)] = self
 
     def __dealloc__(self):
         if self.baton != NULL:
@@ -70,12 +72,32 @@ cdef class Lock:
             back_off(&tries)
 
 
+def _hold_writers():
+    """Wait for each step or write under way, so that the child gets whole weights. No writer runs Python meanwhile."""
+    cdef Lock lock
+    held = held_for_fork[get_ident()] = []
+    for reference in every_lock.valuerefs():
+        lock = reference()
+        if lock is not None:
+            held.append(lock)
+            if not lock.try_read():
+                with nogil:
+                    lock.wait_to_read()
+
+
+def _release_writers():
+    cdef Lock lock
+    for lock in held_for_fork.pop(get_ident(), ()):
+        lock.end_read()
+
+
 def _free_every_lock():
     cdef Lock lock
-    for lock in every_lock:
+    held_for_fork.clear()
+    for lock in every_lock.values():
         lock.wanted = lock.readers = lock.writing = 0
         PyThread_acquire_lock(lock.baton, NOWAIT_LOCK)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_every_lock)
+    os.register_at_fork(before=_hold_writers, after_in_parent=_release_writers, after_in_child=_free_every_lock)
