@@ -29,6 +29,21 @@ def _add_controller(threadpoolctl: Any) -> None:
     threadpoolctl.register(KestrelController)
 
 
+class _Loader:
+    """Stands in for threadpoolctl's own loader until the module runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        _add_controller(module)
+
+
 class _AfterImport:
     """An import hook that adds the controller as soon as threadpoolctl has loaded, and changes nothing else."""
 
@@ -44,17 +59,8 @@ class _AfterImport:
         finally:
             self.searching = False
         if spec is not None:
-            self.loader: Any = spec.loader
-            spec.loader = self  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
-        _add_controller(module)
 
 
 def register() -> None:

@@ -21,7 +21,8 @@ cdef Py_ssize_t HUGE_PAGE = 1 << 21
 @functools.cache
 def _madvise():
     import ctypes
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))
 
 
 cdef ask_for_huge_pages(size_t address, size_t size):

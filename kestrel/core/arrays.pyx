@@ -76,25 +76,41 @@ cdef bint overlaps_itself(cnp.ndarray array) noexcept:
     return False
 
 
-cdef inline void bounds(cnp.ndarray array, char **low, char **high) noexcept:
+cdef inline void bounds(cnp.ndarray array, Py_ssize_t period, char **low, char **high) noexcept:
+    """The bytes that an array spans, leaving out any axis that steps by a multiple of `period`, unless that is 0."""
     cdef int i
     cdef Py_ssize_t reach
     low[0] = high[0] = cnp.PyArray_BYTES(array)
     high[0] += cnp.PyArray_ITEMSIZE(array)
     for i in range(cnp.PyArray_NDIM(array)):
-        reach = cnp.PyArray_STRIDE(array, i) * (cnp.PyArray_DIM(array, i) - 1)
-        (high if reach > 0 else low)[0] += reach
+        if period == 0 or cnp.PyArray_STRIDE(array, i) % period:
+            reach = cnp.PyArray_STRIDE(array, i) * (cnp.PyArray_DIM(array, i) - 1)
+            (high if reach > 0 else low)[0] += reach
 
 
-cdef bint overlap(cnp.ndarray a, cnp.ndarray b) except -1:
-    """Whether two arrays share a byte. Interleaved columns of one buffer do not."""
+cdef inline bint apart(cnp.ndarray a, cnp.ndarray b, Py_ssize_t period) noexcept:
+    """Whether two arrays keep to separate parts of memory, or of each `period` bytes of it if that is not 0."""
     cdef char *a_low
     cdef char *a_high
     cdef char *b_low
     cdef char *b_high
-    bounds(a, &a_low, &a_high)
-    bounds(b, &b_low, &b_high)
-    return a_low < b_high and b_low < a_high and np.shares_memory(a, b)
+    bounds(a, period, &a_low, &a_high)
+    bounds(b, period, &b_low, &b_high)
+    if period == 0:
+        return a_high <= b_low or b_high <= a_low
+    cdef Py_ssize_t distance = ((b_low - a_low) % period + period) % period
+    return a_high - a_low <= distance and b_high - b_low <= period - distance
+
+
+cdef bint overlap(cnp.ndarray a, cnp.ndarray b) except -1:
+    """Whether two arrays share a byte. NumPy allocates to answer, so columns of one buffer are told apart here."""
+    cdef int i
+    if apart(a, b, 0):
+        return False
+    for i in range(cnp.PyArray_NDIM(a)):
+        if apart(a, b, llabs(cnp.PyArray_STRIDE(a, i))):
+            return False
+    return np.shares_memory(a, b)
 
 
 cdef void describe(Rows *rows, cnp.ndarray array, int batch_axis, int element) noexcept:

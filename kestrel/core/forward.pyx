@@ -139,10 +139,13 @@ cdef bint same_elements(cnp.ndarray a, cnp.ndarray b) noexcept:
 cdef int check_names(object given, tuple names, str role, bint all_needed) except -1:
     if type(given) is not dict and not isinstance(given, Mapping):
         raise TypeError(f"the {role}s must be a dict with the keys {list(names)}, got {type(given).__name__}")
-    for name in given:
-        if name not in names:
-            raise ValueError(f"the network has no {role} named {name!r}; its {role}s are {list(names)}")
-    if all_needed and len(given) != len(names):
+    cdef Py_ssize_t known = 0  # counted by looking up, since an iterator would be allocated
+    for name in names:
+        known += name in given
+    if known != len(given):
+        name = [key for key in given if key not in names][0]
+        raise ValueError(f"the network has no {role} named {name!r}; its {role}s are {list(names)}")
+    if all_needed and known != len(names):
         raise ValueError(f"missing {role}s: {[name for name in names if name not in given]}")
     return 0
 
@@ -216,12 +219,12 @@ cdef class Executor(Program):
                 Py_INCREF(array)  # another thread may empty the dicts during the run
                 held[i], bound = <PyObject *>array, i + 1
                 for j in range(i if given is not None else 0):
-                    if overlap(<cnp.ndarray>held[j], array):
-                        if (j >= first_output or not same_elements(<cnp.ndarray>held[j], array)
-                                or self.code.ports[j].batch_axis != self.code.ports[i].batch_axis):
-                            raise ValueError(f"{label} overlaps {self.code.labels[j]}; an output may only lie "
-                                             "exactly over an input")
+                    if (j < first_output and same_elements(<cnp.ndarray>held[j], array)
+                            and self.code.ports[j].batch_axis == self.code.ports[i].batch_axis):
                         staged = True
+                    elif overlap(<cnp.ndarray>held[j], array):
+                        raise ValueError(f"{label} overlaps {self.code.labels[j]}; an output may only lie "
+                                         "exactly over an input")
                 if i == first_output - 1:
                     for j in range(first_output):
                         bind_input(&arrays[j], &self.code.ports[j], <cnp.ndarray>held[j], &count, self.code.labels[j])
