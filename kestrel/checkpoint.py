@@ -24,7 +24,7 @@ def capture(model: Model, with_optimizer: bool) -> file.Contents:
         "losses": {name: losses.describe(loss) for name, loss in model.losses.items()},
         "run": None,
     }
-    tensors = {}
+    tensors: dict[str, Array] = {}
     if run:
         held = state[0] if state else run.bytes
         counters = dict(zip(COUNTERS, held.view(np.uint64)[: len(COUNTERS)].tolist(), strict=True))
@@ -56,5 +56,7 @@ def restore(contents: file.Contents) -> Model:
                 run.counters[i] = saved[name]
             for i, moment in enumerate(_moments(run, run.bytes), 1):
                 moment[:] = model.packed([contents.tensors[f"moment{i}/{name}"] for name in graph.parameters])
+                if i == 2 and (moment.view(np.float32) < 0).any():
+                    raise ValueError("a second moment is negative")
             model.run = run
     return model

@@ -7,7 +7,7 @@ crosses a kink would measure a blend of two slopes, so every branch is held to t
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,8 +68,7 @@ def _slope_function(model: Model, costs: Costs, arrays: tuple[Array, ...], rows:
     """A function from a parameter and a direction to the cost's central difference that way."""
     terms = passes.expand([cost for _, cost in costs.terms])
     order = topological_order(terms)
-    data = zip(costs.inputs.values(), arrays, costs.domains, strict=True)
-    base = {node: _as_planned(node, array, domain, rows) for node, array, domain in data}
+    base = dict(zip(costs.inputs.values(), arrays, strict=True))
     conditions = _conditions(model, costs, order, base, rows)
     weights = model.layout.unpack(model.weights.read()[0])
     base |= {node: w.astype(np.float64) for node, w in zip(model.graph.parameters.values(), weights, strict=True)}
@@ -107,25 +106,24 @@ def gradcheck(
     model, generator = net._model, np.random.default_rng(seed)
     objective = model.objective(loss, y)
     arrays, rows = training.as_arrays(model, objective, x, y, None)
-    named: Any = dict(objective.losses)
-    gradients = net.gradients(x, y, loss=named)
+    gradients = training.gradients(model, objective, arrays, rows, "backprop")
     if not gradients:
         raise ValueError("the network has no parameters to check")
-    slope = _slope_function(model, Costs(model.graph, objective), arrays, rows)
+    costs = Costs(model.graph, objective)
+    data = zip(costs.inputs.values(), arrays, costs.domains, strict=True)
+    arrays = tuple(_as_planned(node, array, domain, rows) for node, array, domain in data)
+    slope = _slope_function(model, costs, arrays, rows)
 
-    # Near a minimum a gradient is what is left of terms that cancel. Moving each weight by a rounding step, both
-    # ways, shows how much of it float32 cannot know.
-    weights = net.get_weights()
-    exact, *shaken = (
-        training.gradients(
-            Model(model.graph, [w * (1 + scale * generator.choice([-1, 1], w.shape)) for w in weights]),
-            objective,
-            arrays,
-            rows,
-            "backprop",
+    # Near a minimum a gradient is what is left of terms that cancel, such as a probability and its target. Moving
+    # the weights and those targets by a rounding step or two shows how much of it float32 cannot know.
+    shaken = []
+    for step in (2**-23, 2**-22):
+        weights = [w * (1 + step * generator.choice([-1, 1], w.shape)) for w in net.get_weights()]
+        lowered = tuple(
+            array if domain == Domain.REAL else array * (1 - step * generator.choice([0.5, 1], array.shape))
+            for array, domain in zip(arrays, costs.domains, strict=True)
         )
-        for scale in (0, 2**-23, 2**-22)
-    )
+        shaken.append(training.gradients(model, objective, lowered, rows, "backprop", model.packed(weights)))
 
     reports = []
     for i, ((name, parameter), gradient) in enumerate(zip(model.graph.parameters.items(), gradients, strict=True)):
@@ -141,7 +139,7 @@ def gradcheck(
             direction[position] = 1
             found.append((position, float(gradient[position]), slope(parameter, direction)))
             direction[position] = 0
-        noise = NOISE_MARGIN * max(float(np.abs(other[i] - exact[i]).max()) for other in shaken) + FLOOR
+        noise = NOISE_MARGIN * max(float(np.abs(other[i] - gradient).max()) for other in shaken) + FLOOR
         scale = max(abs(numeric) for _, _, numeric in found) + noise / max(tolerance, 1e-12)
         for where, analytic, numeric in found:
             error = float(np.nan_to_num(abs(analytic - numeric) / scale, nan=np.inf, posinf=np.inf))

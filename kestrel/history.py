@@ -21,9 +21,8 @@ class History:
         self.loss: list[float] = []
         self.val_loss: list[float] = []
         self.val_accuracy: list[float] = []
-        self.best_epoch: int | None = (
-            None  # counted from 1, where epochs were judged; 0 is the weights before the first
-        )
+        # Counted from 1, where epochs were judged; 0 is the weights before the first.
+        self.best_epoch: int | None = None
         self.stopped_early = False
 
     def __repr__(self) -> str:

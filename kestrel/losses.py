@@ -9,6 +9,7 @@ from kestrel import checks
 from kestrel.core.feed import Domain
 from kestrel.graph.node import Node
 from kestrel.graph.passes import source_of
+from kestrel.graph.shapes import BATCH
 
 Cost: TypeAlias = Callable[[Node, Node], Node]
 CLASS_OUTPUTS = ("softmax", "log_softmax")
@@ -48,7 +49,7 @@ def _before(output: Node, activation: str) -> Node:
 
 
 def _cross_entropy(output: Node, target: Node) -> Node:
-    if output.shape[-1] == 1 or source_of(output).op == "sigmoid":
+    if not output.shape or output.shape[-1] in (1, BATCH) or source_of(output).op == "sigmoid":
         raise ValueError(
             "cross_entropy chooses one of several classes, from a softmax or linear output; for a single output or "
             "for sigmoid outputs use loss='binary_cross_entropy'"

@@ -23,7 +23,7 @@ from kestrel.graph.storage import WeightLayout
 from kestrel.kernels.table import isa
 from kestrel.losses import Loss
 from kestrel.objective import Objective, Planned, Task
-from kestrel.optimizers import Optimizer
+from kestrel.optimizers import LARGEST, Optimizer
 
 KEPT_PLANS = 8
 COUNTERS = ("steps", "epochs", "seed", "shuffles", "draws")  # at the front of an OptimizerState's piece, as uint64
@@ -50,10 +50,10 @@ class Run:
         """A block for gradients. The first one also holds the optimizer's state."""
         arena = Arena(other_bytes + (self.size if self.state is None else 0))
         if self.state is None:
-            self.state = OptimizerState(self.optimizer.native(), self.weight_bytes, arena)
-            placed = np.frombuffer(self.state.piece, np.uint8)
+            state = OptimizerState(self.optimizer.native(), self.weight_bytes, arena)
+            placed = np.frombuffer(memoryview(state.piece), np.uint8)
             placed[:] = self.bytes
-            self.bytes = placed
+            self.bytes, self.state = placed, state  # only once it is filled: another thread may be saving
         return arena, self.state
 
 
@@ -123,16 +123,23 @@ class Model:
             chosen.append((name, self.losses.get(name, losses.default(outputs[name])) if named is None else named))
         if not chosen:
             raise ValueError(f"y names no output; the network has {list(outputs)}")
-        if isinstance(class_weight, Mapping):
-            classes = max(shapes.length(outputs[chosen[0][0]].shape[-1]), 2)
-            if not set(class_weight) <= set(range(classes)):
-                raise ValueError(
-                    f"class_weight has the labels {list(class_weight)}, but they go from 0 to {classes - 1}"
-                )
-            class_weight = [class_weight.get(label, 1) for label in range(classes)]
         if class_weight is not None:
-            class_weight = tuple(checks.real(weight, "each class weight") for weight in class_weight)
+            class_weight = self._class_weights(class_weight, max(shapes.size(outputs[chosen[0][0]].shape[-1:]), 2))
         return Objective(tuple(chosen), weighted, class_weight)
+
+    def _class_weights(self, given: Any, count: int) -> tuple[float, ...]:
+        if isinstance(given, Mapping):
+            labels = self.graph.classes or range(count)
+            if not set(given) <= set(labels):
+                raise ValueError(
+                    f"class_weight has the labels {list(given)}, but the classes are {list(labels)!s:.200}"
+                )
+            given = [given.get(label, 1) for label in labels]
+        if np.ndim(given) != 1:
+            raise TypeError(
+                f"class_weight must be a weight for each class, or a dict from label to weight; got {given!r}"
+            )
+        return tuple(checks.real(weight, "each class weight", below=LARGEST) for weight in given)
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()

@@ -26,7 +26,7 @@ from kestrel.summary import Summary, summarise
 
 Data: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 Losses: TypeAlias = Loss | Mapping[str, Loss] | None
-ClassWeights: TypeAlias = Sequence[float] | Mapping[int, float] | None
+ClassWeights: TypeAlias = Sequence[float] | Mapping[Any, float] | None
 
 
 def _initialised(graph: Graph, seed: int | None) -> Model:
@@ -166,7 +166,7 @@ class Network(Executor):
     def _parameters_of(self, chosen: Sequence[str | int]) -> set[str]:
         known, names = self._model.graph.layers, self.layers
         for layer in chosen:
-            if layer not in known and layer not in range(-len(names), len(names)):
+            if layer not in (known if isinstance(layer, str) else range(-len(names), len(names))):
                 raise ValueError(f"there is no layer {layer!r}; the layers are {names}")
         return {name for layer in chosen or names for name in known[layer if isinstance(layer, str) else names[layer]]}
 
@@ -230,7 +230,8 @@ class Network(Executor):
     ) -> Trainer:
         """A function that takes one step on up to `batch_size` rows, or one row, and returns their cost before it.
 
-        With `weighted` it takes a weight for each row as well. A schedule counts each step as an epoch.
+        With `weighted` it takes a weight for each row as well. A schedule counts each step as an epoch. It trains
+        the layers that are not frozen when it is made.
 
         >>> step = Network([2, 1], seed=0).trainer(loss="mse", batch_size=8)
         >>> step([[1, 2]], [3]) > step([[1, 2]], [3])
@@ -246,8 +247,8 @@ class Network(Executor):
         0.5
         """
         objective = self._model.objective(loss, y, sample_weight is not None)
-        arrays, _ = training.as_arrays(self._model, objective, x, y, sample_weight)
-        return training.evaluate(self._model, objective, arrays)
+        arrays, rows = training.as_arrays(self._model, objective, x, y, sample_weight)
+        return training.evaluate(self._model, objective, arrays, rows)
 
     def gradients(
         self,

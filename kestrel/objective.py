@@ -15,7 +15,7 @@ from kestrel.core.feed import Domain, Feed
 from kestrel.core.score import Tally
 from kestrel.graph import compiler, passes, shapes
 from kestrel.graph.autodiff import backpropagate
-from kestrel.graph.model import Graph
+from kestrel.graph.model import Graph, mixes_rows
 from kestrel.graph.node import Node, apply, topological_order
 from kestrel.graph.plan import Roots
 from kestrel.graph.storage import Target, WeightLayout
@@ -61,6 +61,21 @@ def _class_weights(weights: tuple[float, ...], loss: Loss, output: Node, target:
     return (target * weights).sum(-1, keepdims=True) if by_label else target * (weights[1] - weights[0]) + weights[0]
 
 
+def _adds_up(cost: Node) -> bool:
+    """Whether the costs of tiles give the cost of the whole: it is a multiple of a sum or mean of each row's costs."""
+    counts = 0
+    while cost.batch_axis is None and cost.op in ("sum", "reshape", "multiply", "divide"):
+        if cost.op == "multiply" and cost.inputs[0].op == "constant":
+            cost = cost.inputs[1]
+            continue
+        factor = [node.op for node in topological_order(cost.inputs[1:])]
+        if not {*factor} <= {"constant", "multiply", *["row_count"] * (cost.op == "divide")}:
+            break
+        cost, counts = cost.inputs[0], counts + factor.count("row_count")
+    by_row = not any(mixes_rows(node) or node.op == "row_count" for node in topological_order([cost]))
+    return by_row and cost.batch_axis is not None and counts <= 1
+
+
 class Costs:
     """The inputs that an objective needs, in the order that `arrange` gives their arrays, and its cost terms."""
 
@@ -79,12 +94,12 @@ class Costs:
             self.inputs[f"y[{name!r}]" if len(graph.outputs) > 1 else "y"] = target
             self.domains.append(losses.domain(loss, output))
             cost = losses.costs(loss, output, target)
-            reduced = graph.batched and cost.batch_axis is None
-            if cost.batch_axis is None and (objective.weighted or objective.class_weight):
+            reduced = output.batch_axis is not None and cost.batch_axis is None
+            if cost.batch_axis is None and (objective.weighted or objective.class_weight is not None):
                 raise ValueError(
                     "weights need a cost for each row; let the loss return its costs without reducing them"
                 )
-            if objective.class_weight:
+            if objective.class_weight is not None:
                 weights = _class_weights(objective.class_weight, loss, output, target)
                 cost = cost * weights.reshape(weights.shape[: len(cost.shape)])
             if objective.weighted:
@@ -142,6 +157,7 @@ class Planned:
         roots = Roots((), [node for _, node in terms], kept, updates)
         self.plan = compiler.make_plan(costs.inputs, (), roots, layout, target, task.rows)
         self.code = compiler.make_code(self.plan)
+        self.adds_up = all(_adds_up(cost) for _, cost in costs.terms)
         self.names, self.domains = tuple(costs.inputs), tuple(costs.domains)
         self.terms = [
             (tally, buffer.offset, shapes.size(node.shape), node.batch_axis is not None)
@@ -166,7 +182,7 @@ def _in_order(given: Any, names: Sequence[str], several: bool, role: str) -> lis
     return [given[name] for name in names]
 
 
-def _class_indices(y: Any, classes: Sequence[object]) -> Any:
+def _class_indices(y: Any, classes: Sequence[object], role: str) -> Any:
     """One label a row becomes the index of its class. Rows of probabilities stay as they are."""
     labels = np.asarray(y)
     if labels.shape[1:] not in ((), (1,)):
@@ -175,16 +191,18 @@ def _class_indices(y: Any, classes: Sequence[object]) -> Any:
     try:
         return np.reshape([index[label] for label in labels.ravel().tolist()], labels.shape)
     except KeyError as error:
-        raise ValueError(f"y holds the label {error}, but the network's classes are {classes!s:.200}") from None
+        raise ValueError(f"{role} holds the label {error}, but the network's classes are {classes!s:.200}") from None
 
 
-def arrange(graph: Graph, objective: Objective, x: Any, y: Any, sample_weight: Any) -> tuple[Any, ...]:
+def arrange(
+    graph: Graph, objective: Objective, x: Any, y: Any, sample_weight: Any, prefix: str = ""
+) -> tuple[Any, ...]:
     """A user's data in the order of the plan's inputs."""
     if objective.weighted != (sample_weight is not None):
         raise TypeError("a trainer takes sample_weight at every step if it was made with weighted=True, or else never")
-    targets = _in_order(y, [name for name, _ in objective.losses], len(objective.losses) > 1, "y")
+    targets = _in_order(y, [name for name, _ in objective.losses], len(objective.losses) > 1, prefix + "y")
     return (
-        *_in_order(x, list(graph.inputs), len(graph.inputs) > 1, "x"),
-        *([_class_indices(target, graph.classes) for target in targets] if graph.classes else targets),
+        *_in_order(x, list(graph.inputs), len(graph.inputs) > 1, prefix + "x"),
+        *([_class_indices(target, graph.classes, prefix + "y") for target in targets] if graph.classes else targets),
         *[sample_weight] * objective.weighted,
     )

@@ -95,7 +95,7 @@ class Optimizer(_Settings):
         return {
             **dict.fromkeys(("beta1", "beta2", "epsilon", "decoupled_decay"), 0),
             **{"rule": Rule.DESCENT, "rate": self.learning_rate, "coupled_decay": self.weight_decay},
-            **{"decay": decay, "span": span, "factor": factor, "decay_biases": self.decay_biases},
+            **{"decay": decay, "span": min(span, 2**62), "factor": factor, "decay_biases": self.decay_biases},
         }
 
 

@@ -16,6 +16,7 @@ from kestrel.core.arrays import as_numbers
 from kestrel.core.backprop import Stepper, Trainer
 from kestrel.core.epochs import Epochs
 from kestrel.core.feed import Domain, Feed
+from kestrel.core.program import Weights
 from kestrel.core.score import Scorer
 from kestrel.graph import shapes
 from kestrel.graph.node import Array
@@ -29,39 +30,50 @@ GRADIENTS = {"backprop": False, "finite_difference": True}
 EPOCHS_AT_ONCE = 2**16  # whose figures the native loop records before it returns
 
 
-def as_arrays(model: Model, objective: Objective, x: Any, y: Any, sample_weight: Any) -> tuple[tuple[Array, ...], int]:
+def as_arrays(
+    model: Model, objective: Objective, x: Any, y: Any, sample_weight: Any, prefix: str = ""
+) -> tuple[tuple[Array, ...], int]:
     """The data in the plan's order, and the rows in it. The feed checks that the arrays agree on that."""
-    given = arrange(model.graph, objective, x, y, sample_weight)
+    given = arrange(model.graph, objective, x, y, sample_weight, prefix)
     names = ["x"] * len(model.graph.inputs) + ["y"] * len(objective.losses) + ["sample_weight"]
-    arrays = tuple(as_numbers(array, name) for array, name in zip(given, names, strict=False))
+    arrays = tuple(as_numbers(array, prefix + name) for array, name in zip(given, names, strict=False))
     for node, array in zip(model.graph.inputs.values(), arrays, strict=False):
         if node.batch_axis is not None and array.ndim == len(node.shape):
             return arrays, max(array.shape[node.batch_axis], 1)
     return arrays, 1
 
 
-def _scoring(model: Model, objective: Objective) -> Planned:
-    return model.planned(Task(objective, model.code.rows, "score"))
+def _scoring(model: Model, objective: Objective, rows: int) -> Planned:
+    planned = model.planned(Task(objective, model.code.rows, "score"))
+    return planned if planned.adds_up else model.planned(Task(objective, rows, "score"))
 
 
-def _scorer(model: Model, planned: Planned, arena: Arena) -> Scorer:
-    return Scorer(planned.code, model.weights, arena, model.slots, planned.terms)
+def _apart(model: Model, planned: Planned, packed: Array | None = None) -> tuple[Weights, Arena]:
+    """A copy of the weights and room for a program, so that a long call sees one moment and holds no thread up."""
+    arena = Arena(model.layout.size + planned.code.program_bytes(model.slots))
+    weights = Weights(arena.allocate(model.layout.size))
+    weights.write(model.weights.read()[0] if packed is None else packed)
+    return weights, arena
 
 
-def evaluate(model: Model, objective: Objective, arrays: tuple[Array, ...]) -> Evaluation:
-    planned = _scoring(model, objective)
-    scorer, feed = _scorer(model, planned, Arena(planned.code.program_bytes(model.slots))), planned.feed(arrays)
+def evaluate(model: Model, objective: Objective, arrays: tuple[Array, ...], rows: int) -> Evaluation:
+    planned = _scoring(model, objective, rows)
+    feed = planned.feed(arrays)
+    scorer = Scorer(planned.code, *_apart(model, planned), model.slots, planned.terms)
     scorer.check(feed)
     return Evaluation(*scorer.evaluate(feed))
 
 
-def gradients(model: Model, objective: Objective, arrays: tuple[Array, ...], rows: int, gradient: str) -> list[Array]:
+def gradients(
+    model: Model, objective: Objective, arrays: tuple[Array, ...], rows: int, gradient: str, packed: Array | None = None
+) -> list[Array]:
+    """At the model's weights, or at the `packed` ones."""
     parameters = model.graph.parameters
     planned = model.planned(
         Task(objective, rows, "gradients", tuple(parameters), checks.choice(gradient, "gradient", GRADIENTS))
     )
-    feed, arena = planned.feed(arrays), Arena(planned.code.program_bytes(model.slots))
-    stepper = Stepper(planned.code, model.weights, arena, model.slots, planned.terms, planned.nudged, None)
+    feed = planned.feed(arrays)
+    stepper = Stepper(planned.code, *_apart(model, planned, packed), model.slots, planned.terms, planned.nudged, None)
     stepper.check(feed)
     scratch = stepper.differentiate(feed)
     return [
@@ -120,7 +132,7 @@ def _programs(
     arena, state = run.arena_with_state(size + keep_best * model.layout.size)
     return (
         Stepper(steps.code, model.weights, arena, model.slots, steps.terms, steps.nudged, state),
-        _scorer(model, scores, arena) if scores else None,
+        Scorer(scores.code, model.weights, arena, model.slots, scores.terms) if scores else None,
         arena.allocate(model.layout.size) if keep_best else None,
     )
 
@@ -140,11 +152,12 @@ def _sole_fit(model: Model) -> Iterator[None]:
 def trainer(
     model: Model, objective: Objective, optimizer: Optimizer | None, batch_size: int, gradient: str, seed: int | None
 ) -> Trainer:
+    seed = _checked_seed(seed)
     with _sole_fit(model):
         run = _run_for(model, optimizer)
         planned = _training(model, run, objective, checks.whole(batch_size, "batch_size"), gradient)
         stepper, _, _ = _programs(model, run, planned, None, False)
-        _adopt(model, run, objective, _checked_seed(seed))
+        _adopt(model, run, objective, seed)
     # A step's weights may be negative, as advantages are in policy gradients.
     domains = tuple(Domain.REAL if domain == Domain.NOT_NEGATIVE else domain for domain in planned.domains)
     return Trainer(
@@ -189,20 +202,22 @@ def fit(
 ) -> History:
     """Nothing about the model changes until every argument and all of the data have been checked."""
     epochs, seed = checks.whole(epochs, "epochs", 0), _checked_seed(seed)
+    restore_best = bool(restore_best)
     patience = 0 if patience is None else min(checks.whole(patience, "patience"), 2**62)
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the epoch and the history, got {callback!r}")
     if validation is not None and (not isinstance(validation, tuple | list) or len(validation) not in (2, 3)):
-        raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
+        raise TypeError(f"validation must be (x, y) or (x, y, sample_weight), got {validation!r:.40}")
     arrays, rows = as_arrays(model, objective, *data)
     scores = judged = None
     if validation is not None:
         x, y, sample_weight = (*validation, None)[:3]
         validated = Objective(objective.losses, sample_weight is not None)
-        scores = _scoring(model, validated)
-        judged = scores.feed(arrange(model.graph, validated, x, y, sample_weight), "validation ")
+        held_out, held_out_rows = as_arrays(model, validated, x, y, sample_weight, "validation ")
+        scores = _scoring(model, validated, held_out_rows)
+        judged = scores.feed(held_out, "validation ")
     elif restore_best or patience:
-        scores = _scoring(model, objective)
+        scores = _scoring(model, objective, rows)
         judged = scores.feed(arrays)
 
     with _sole_fit(model):

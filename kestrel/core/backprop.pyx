@@ -48,14 +48,14 @@ cdef class Stepper(Scorer):
                         left * p.rows + i * panel_width(left, p.cols, panel, machine.kernels.lanes) + j - left)
                     kept, above, below = weight[0], no_totals(), no_totals()
                     nudge = NUDGE * max(fabsf(kept), 1)
+                    turn.nudged, turn.kept = weight, kept
                     weight[0] = kept + nudge
-                    self.forward(machine, &above, None)
+                    self.forward(machine, &above, turn)
                     weight[0] = kept - nudge
-                    self.forward(machine, &below, None)
-                    weight[0] = kept
+                    self.forward(machine, &below, turn)
+                    turn.put_back()
                     (<float *>(machine.bases[<int>SCRATCH] + p.gradient))[i * p.cols + j] = (
                         (cost_of(&above) - cost_of(&below)) / (2 * nudge))
-                    turn.spend(2 * self.code.work)
         return 0
 
     cdef int backward(self, const Machine *machine, Turn turn) except -1 nogil:

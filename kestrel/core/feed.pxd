@@ -19,10 +19,14 @@ cdef struct Column:  # the data for one input of the plan
     Py_ssize_t classes  # if it holds labels, which become one-hot rows; otherwise 0
 
 
+cdef enum:
+    MAX_ROUNDS = 16
+
+
 cdef struct Order:  # a shuffle, as a function from position to row
-    uint64_t keys[4]
+    uint64_t keys[MAX_ROUNDS]
     uint64_t count, mask
-    int shift
+    int shift, rounds
 
 
 cdef Order shuffled(uint64_t key, Py_ssize_t count) noexcept nogil

@@ -25,11 +25,13 @@ cdef enum:
 
 cdef Order shuffled(uint64_t key, Py_ssize_t count) noexcept nogil:
     cdef Order order
-    cdef int i, bits = 4  # fewer bits than this mix poorly
+    cdef int i, bits = 4
     while 1ULL << bits < <uint64_t>count:
         bits += 1
     order.count, order.mask, order.shift = count, (1ULL << bits) - 1, (bits + 1) // 2
-    for i in range(4):
+    # Few bits mix poorly, and some orders of a small set would come up more often than others.
+    order.rounds = 4 if bits > 12 else 8 if bits > 8 else <int>MAX_ROUNDS
+    for i in range(order.rounds):
         order.keys[i] = mix(key + i)
     return order
 
@@ -41,7 +43,7 @@ cdef inline Py_ssize_t row_at(const Order *order, uint64_t position) noexcept no
     """
     cdef int i
     while True:
-        for i in range(4):
+        for i in range(order.rounds):
             position = (position * (order.keys[i] >> 24 | 1) + order.keys[i]) & order.mask
             position ^= position >> order.shift
         if position < order.count:
@@ -113,9 +115,10 @@ cdef str fault_message(str name, object array, const Column *column, const Port 
     if column.domain == NOT_NEGATIVE:
         return f"{where}, but it must not be negative"
     if not 0 <= value <= 1:
-        return f"{where}, but this loss needs targets from 0 to 1"
+        return f"{where}, but targets for probabilities must be from 0 to 1"
     return (f"{name}{index[:len(index) - 1] or ''} sums to {array[tuple(index[:len(index) - 1])].sum():.6g}, but "
-            "cross-entropy needs labels or rows that sum to 1; for several labels a row use 'binary_cross_entropy'")
+            "a softmax output or cross-entropy needs labels or rows that sum to 1; for several labels a row use a "
+            "sigmoid output")
 
 
 @cython.final

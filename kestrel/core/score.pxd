@@ -39,9 +39,13 @@ cdef class Turn:
     cdef bint holding
     cdef uint64_t caller_mode
     cdef double work, pause_at
+    cdef float *nudged  # a weight that holds a trial value, or NULL
+    cdef float kept  # its own value, which it has whenever the lock is let go
 
     cdef void begin(self) noexcept nogil
     cdef void end(self) noexcept nogil
+    cdef void put_back(self) noexcept nogil
+    cdef int pause(self) except -1 nogil
     cdef int spend(self, double work) except -1 nogil
     cdef int attend(self) except -1 with gil
 

@@ -5,11 +5,13 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from kestrel.core.pool cimport thread_limit
-from kestrel.core.program cimport SCRATCH, execute
+from kestrel.core.program cimport OPERANDS, PRODUCT, SCRATCH, execute
 from kestrel.kernels.system cimport clock_seconds, enter_float_mode, leave_float_mode
 
 cdef double PAUSE_SECONDS = 0.025  # Ctrl-C is felt well within 0.1 s, and waiting for the GIL stays a small cost
 cdef double CLOCK_WORK = 5e6  # multiply-adds between looks at the clock, about 50 microseconds
+cdef double BAND_WORK = 5e8  # multiply-adds in one band of a long product, a few milliseconds
+cdef Py_ssize_t BAND_ROWS = 96  # a band is a multiple of this, and so of every kernel's height
 cdef Py_ssize_t CHECKED_AT_ONCE = 1 << 22  # values; a few milliseconds
 
 
@@ -28,8 +30,25 @@ cdef class Turn:
     cdef void end(self) noexcept nogil:
         if self.holding:
             self.holding = False
+            self.put_back()
             leave_float_mode(self.caller_mode)
             self.lock.end_write()
+
+    cdef void put_back(self) noexcept nogil:
+        if self.nudged != NULL:
+            self.nudged[0], self.nudged = self.kept, NULL
+
+    cdef int pause(self) except -1 nogil:
+        cdef float *nudged = self.nudged
+        cdef float trial = 0 if nudged == NULL else nudged[0]
+        self.end()
+        self.attend()
+        self.pause_at = clock_seconds() + PAUSE_SECONDS
+        self.begin()
+        if nudged != NULL:
+            self.nudged, self.kept = nudged, nudged[0]
+            nudged[0] = trial
+        return 0
 
     cdef int attend(self) except -1 with gil:
         PyErr_CheckSignals()
@@ -38,16 +57,29 @@ cdef class Turn:
         return 0
 
     cdef int spend(self, double work) except -1 nogil:
-        """Call only where the weights are whole. After an error the turn has ended."""
+        """Call only outside an update. After an error the turn has ended."""
         self.work += work
         if self.work > CLOCK_WORK:
             self.work = 0
             if clock_seconds() > self.pause_at:
-                self.end()
-                self.attend()
-                self.pause_at = clock_seconds() + PAUSE_SECONDS
-                self.begin()
+                self.pause()
         return 0
+
+
+cdef int execute_in_bands(const Instruction *product, const Machine *machine, Turn turn) except -1 nogil:
+    """Run a long product a band of rows at a time, so that the turn can pause. The bands depend on shapes alone."""
+    cdef Instruction band = product[0]
+    cdef Py_ssize_t top, m = product.fixed[0] + product.per_row[0] * machine.rows
+    cdef Py_ssize_t height = BAND_ROWS * (<Py_ssize_t>(m * BAND_WORK / product.work) // BAND_ROWS + 1)
+    cdef int slot
+    for top from 0 <= top < m by height:
+        band.fixed[0], band.per_row[0] = min(height, m - top), 0
+        execute(&band, &band + 1, machine)
+        turn.spend(BAND_WORK)
+        for slot in range(OPERANDS):
+            if slot != 2:  # the right-hand matrix has no rows of the result
+                band.operands[slot].offset += height * band.operands[slot].row * <Py_ssize_t>sizeof(float)
+    return 0
 
 
 cdef class Scorer(Program):
@@ -89,8 +121,10 @@ cdef class Scorer(Program):
         """Run instructions that change no weight."""
         cdef const Instruction *ins = self.code.instructions + first
         while ins < self.code.instructions + end:
-            execute(ins, ins + 1, machine)
-            if turn is not None:
+            if ins.work > 2 * BAND_WORK and ins.kind == PRODUCT:
+                execute_in_bands(ins, machine, turn)
+            else:
+                execute(ins, ins + 1, machine)
                 turn.spend(ins.work)
             ins += 1
         return 0
@@ -125,13 +159,11 @@ cdef class Scorer(Program):
     def evaluate(self, Feed feed not None):
         """The cost over all of the feed, and the share of right answers or None."""
         cdef Totals totals
-        cdef uint64_t mode
-        self.enter()
+        cdef Turn turn = Turn(self)
         with nogil:
-            mode = enter_float_mode()
+            turn.begin()
             try:
-                self.score(feed, &totals, None)
+                self.score(feed, &totals, turn)
             finally:
-                leave_float_mode(mode)
-                self.leave()
+                turn.end()
         return cost_of(&totals), totals.hits / totals.rows if self.counts_hits else None

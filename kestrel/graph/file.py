@@ -17,12 +17,13 @@ import numpy as np
 from kestrel.atomic import write_atomically
 from kestrel.errors import FormatError
 from kestrel.graph import shapes
-from kestrel.graph.model import MAX_NODES, Graph
+from kestrel.graph.model import MAX_NODES, MAX_ROW_ELEMENTS, Graph
 from kestrel.graph.node import OPS, Array, Node, apply
 from kestrel.graph.shapes import Batch
 
 VERSION = 1
 MAX_HEADER_BYTES = 16 * 2**20  # a graph of MAX_NODES takes about 3 MiB
+MAX_EDGES = 2 * MAX_NODES  # inputs of all nodes together; a concatenation is planned as a copy for each of its own
 
 
 class Contents(NamedTuple):
@@ -56,6 +57,39 @@ def _checksum(contents: Contents) -> str:
     return f"{total:08x}"
 
 
+def _check_size(description: Mapping[str, Any]) -> None:
+    """Saving checks this too, so that what is saved can be loaded."""
+    nodes, labels = description["nodes"], description["classes"]
+    for what, count, limit in (
+        ("nodes", len(nodes), MAX_NODES),
+        ("edges", sum(len(node["inputs"]) for node in nodes), MAX_EDGES),
+        ("characters of labels", len(labels) * max(map(len, map(str, labels)), default=0), MAX_ROW_ELEMENTS // 4),
+    ):
+        if count > limit:
+            raise FormatError(f"the graph has {count:,} {what}, and a file's limit is {limit:,}")
+
+
+def _check_labelled(graph: Graph) -> None:
+    """Whatever the input, a labelled output must give indices that the classes have."""
+    pending = [graph.outputs[name] for name in graph.labelled]
+    seen: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.op not in ("argmax", "constant"):  # every other op on indices only moves them
+            pending += node.inputs
+            continue
+        ends = (
+            (node.array.min(), node.array.max())
+            if node.op == "constant"
+            else (shapes.size(node.inputs[0].shape[-1:]) - 1,)
+        )
+        if not all(0 <= end < len(graph.classes) for end in ends):
+            raise ValueError(f"a labelled output can give an index outside its {len(graph.classes)} classes")
+
+
 def encode(graph: Graph, weights: Sequence[Array], training: Mapping[str, Any], extra: Mapping[str, Array]) -> Contents:
     numbers = {node: i for i, node in enumerate(graph.nodes)}
     tensors = {f"parameter/{name}": array for name, array in zip(graph.parameters, weights, strict=True)}
@@ -78,6 +112,7 @@ def encode(graph: Graph, weights: Sequence[Array], training: Mapping[str, Any], 
             for role in ("inputs", "outputs", "parameters")
         },
     }
+    _check_size(description)
     metadata = {"format": "kestrel", "version": str(VERSION)} | {
         key: json.dumps(value, default=_to_json, separators=(",", ":"))
         for key, value in (("graph", description), ("training", training))
@@ -142,8 +177,7 @@ def decode(contents: Contents) -> tuple[Graph, list[Array], Any]:
         raise FormatError("it is damaged: its checksum does not match its contents")
     with inconsistency("its graph"):
         description = json.loads(metadata["graph"])
-        if len(description["nodes"]) > MAX_NODES:
-            raise FormatError(f"its graph has {len(description['nodes']):,} nodes, and the limit is {MAX_NODES:,}")
+        _check_size(description)
         nodes: list[Node] = []
         for entry in description["nodes"]:
             with inconsistency(f"node {len(nodes)} of its graph"):
@@ -154,6 +188,7 @@ def decode(contents: Contents) -> tuple[Graph, list[Array], Any]:
         )
         weights = [tensors[f"parameter/{name}"] for name in parameters]
         graph = Graph(inputs, outputs, parameters, description["classes"], description["labelled"])
+        _check_labelled(graph)
         return graph, weights, json.loads(metadata["training"])
 
 
