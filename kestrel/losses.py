@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from kestrel import checks
 from kestrel.core.feed import Domain
@@ -15,7 +16,8 @@ Cost: TypeAlias = Callable[[Node, Node], Node]
 CLASS_OUTPUTS = ("softmax", "log_softmax")
 
 
-class Huber(NamedTuple):
+@dataclass(frozen=True)
+class Huber:
     """Half the squared error up to `delta`, and growing linearly past it. The loss "huber" is Huber(1.0).
 
     >>> Huber(0.5)
@@ -24,9 +26,12 @@ class Huber(NamedTuple):
 
     delta: float = 1.0
 
+    def __post_init__(self) -> None:
+        checks.real(self.delta, "delta", positive=True)
+
     def __call__(self, output: Node, target: Node) -> Node:
         error = abs(output - target)
-        clipped = error.apply("minimum", checks.real(self.delta, "delta", positive=True))
+        clipped = error.apply("minimum", float(self.delta))
         return clipped * (error - clipped * 0.5)
 
 
@@ -83,6 +88,10 @@ COSTS: dict[str, Cost] = {
 }
 
 
+def is_built_in(loss: Loss) -> bool:
+    return isinstance(loss, str | Huber)
+
+
 def default(output: Node) -> str:
     activation = source_of(output).op
     if activation in CLASS_OUTPUTS:
@@ -103,7 +112,7 @@ def costs(loss: Loss, output: Node, target: Node) -> Node:
 
 def domain(loss: Loss, output: Node) -> Domain:
     """What the targets may be."""
-    if loss == "cross_entropy" or (output.op == "softmax" and not callable(loss)):
+    if loss == "cross_entropy" or (output.op == "softmax" and is_built_in(loss)):
         return Domain.CLASSES
     return Domain.PROBABILITY if loss == "binary_cross_entropy" else Domain.REAL
 
@@ -126,6 +135,6 @@ def describe(loss: Loss) -> Any:
 
 def restore(description: Any) -> Loss:
     if isinstance(description, dict):
-        return Huber(checks.real(description["huber"], "delta", positive=True))
+        return Huber(description["huber"])
     checks.choice(description, "loss", {**COSTS, "custom": None})
     return str(description)

@@ -98,7 +98,7 @@ class Model:
 
     def planned(self, task: Task) -> Planned:
         # A custom loss is traced at each call, since the variables that it reads may have changed.
-        keeps = all(isinstance(loss, str | losses.Huber) for _, loss in task.objective.losses)
+        keeps = all(losses.is_built_in(loss) for _, loss in task.objective.losses)
         planned = self._planned.get(task) if keeps else None
         if planned is None:
             planned = Planned(self.graph, self.layout, self.target, task)

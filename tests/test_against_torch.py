@@ -52,7 +52,9 @@ def assert_same(net, p, got, wanted):
 
 
 def ten_steps(net, x, y, optimizer=None, **options):
-    return net.fit(x, y, optimizer=optimizer or ks.SGD(0.05), epochs=10, batch_size=ROWS, progress=False, **options).loss
+    return net.fit(
+        x, y, optimizer=optimizer or ks.SGD(0.05), epochs=10, batch_size=ROWS, progress=False, **options
+    ).loss
 
 
 def spared(p):
@@ -194,7 +196,9 @@ def test_the_last_short_batch_counts_and_cosine_decay_falls_at_each_step(by):
         done = (i // 2 + i % 2 * 16 / ROWS) / 5 if by == "fit" else i / 10
         optimizer.param_groups[0]["lr"] = 0.05 * (1 + math.cos(math.pi * done))
 
-    wanted = descend(p, lambda i: F.mse_loss(perceptron(p)[parts[i % 2]], tensor(REAL[parts[i % 2]])), optimizer, set_rate)
+    wanted = descend(
+        p, lambda i: F.mse_loss(perceptron(p)[parts[i % 2]], tensor(REAL[parts[i % 2]])), optimizer, set_rate
+    )
     ours = ks.SGD(0.1, 0.9, schedule=ks.CosineDecay(5 if by == "fit" else 10))
     if by == "fit":
         got = net.fit(X, REAL, optimizer=ours, epochs=5, batch_size=16, shuffle=False, progress=False).loss

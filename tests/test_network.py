@@ -102,6 +102,7 @@ X = ks.Input(4)
         (lambda: ks.Adam(epsilon=0), "epsilon must be above 0"),
         (lambda: ks.Adam(clip_norm=0), "clip_norm must be above 0"),
         (lambda: ks.Adam(schedule="cosine"), "schedule must be.*got 'cosine'"),
+        (lambda: ks.Huber(0), "delta must be above 0"),
         (lambda: ks.StepDecay(0), "every must be at least 1"),
     ],
 )

@@ -67,7 +67,16 @@ def orders(count, epochs):
     # The gradient is 1 for the row in hand, and weight decay then shrinks the step that it made at each later step.
     net.set_weights(zeros)
     optimizer = ks.SGD(1.0, weight_decay=1 / count)
-    fit(net, np.eye(count), np.zeros(count), loss=lambda z, t: -z, optimizer=optimizer, batch_size=1, epochs=epochs, callback=read)
+    fit(
+        net,
+        np.eye(count),
+        np.zeros(count),
+        loss=lambda z, t: -z,
+        optimizer=optimizer,
+        batch_size=1,
+        epochs=epochs,
+        callback=read,
+    )
     return np.array(found)
 
 
@@ -134,7 +143,9 @@ def test_finite_differences_train_as_backprop_does(isa):
     wanted = fit(nets[0], optimizer=optimizer, epochs=2).loss
     assert fit(nets[1], optimizer=optimizer, epochs=2, gradient="finite_difference").loss == pytest.approx(wanted, 1e-3)
     before = bits(nets[0])
-    for a, b in zip(*(nets[0].gradients(X, LABELS, gradient=g) for g in ("backprop", "finite_difference")), strict=True):
+    for a, b in zip(
+        *(nets[0].gradients(X, LABELS, gradient=g) for g in ("backprop", "finite_difference")), strict=True
+    ):
         np.testing.assert_allclose(a, b, atol=2e-4)
     assert bits(nets[0]) == before
 
