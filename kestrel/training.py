@@ -160,9 +160,9 @@ def trainer(
         _adopt(model, run, objective, seed)
     # A step's weights may be negative, as advantages are in policy gradients.
     domains = tuple(Domain.REAL if domain == Domain.NOT_NEGATIVE else domain for domain in planned.domains)
-    return Trainer(
-        stepper, Feed(planned.code, planned.names, domains), functools.partial(arrange, model.graph, objective)
-    )
+    feed, graph = Feed(planned.code, planned.names, domains), model.graph
+    keys = tuple(graph.inputs), tuple(name for name, _ in objective.losses), ("sample_weight",) * objective.weighted
+    return Trainer(stepper, feed, functools.partial(arrange, graph, objective), None if graph.classes else keys)
 
 
 class _Progress:

@@ -385,6 +385,21 @@ def test_a_trainer_takes_one_row_a_short_batch_and_negative_weights():
     assert step(X[:5], LABELS[:5], np.ones(5)) == pytest.approx(cost)
 
 
+def test_a_trainer_takes_dicts_in_any_order():
+    a, b = ks.Input(4, "a"), ks.Input(4, "b")
+    net = ks.Network.from_graph([a, b], {"p": ks.Dense(3)(a), "q": ks.Dense(3)(a - b)}, seed=0)
+    step, x, y = net.trainer(batch_size=50, weighted=True), {"b": X, "a": X[::-1]}, {"q": REAL, "p": -REAL}
+    cost = net.evaluate(x, y, sample_weight=LABELS).loss
+    assert step(x, y, LABELS) == pytest.approx(cost)
+    for arguments, message in [
+        (({"a": X, "c": X}, y, LABELS), "x has the keys"),
+        ((x, REAL, LABELS), "y must be a dict"),
+        ((x, y), "weighted=True"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            step(*arguments)
+
+
 def test_a_trainer_refuses_a_bad_batch_and_goes_on():
     net = classifier()
     step, before = net.trainer(batch_size=8), bits(net)

@@ -26,6 +26,10 @@ class Stepper(Scorer):
 @final
 class Trainer:
     def __new__(
-        cls, stepper: Stepper, feed: Feed, arrange: Callable[[Any, Any, Any], tuple[object, ...]]
+        cls,
+        stepper: Stepper,
+        feed: Feed,
+        arrange: Callable[[Any, Any, Any], tuple[object, ...]],
+        keys: tuple[tuple[str, ...], ...] | None,
     ) -> Trainer: ...
     def __call__(self, x: object, y: object, sample_weight: object = None) -> float: ...

@@ -1,6 +1,7 @@
 """One training step: gather, forward, cost, backward, update."""
 
 cimport cython
+cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.math cimport fabsf, isfinite
 
@@ -10,6 +11,8 @@ from kestrel.core.score cimport cost_of, no_totals
 from kestrel.kernels.table cimport panel_width
 
 from kestrel.errors import DivergenceError
+
+cnp.import_array()
 
 # A central difference errs by about nudge^2 from curvature and 2^-24 / nudge from rounding; this balances the two.
 cdef float NUDGE = 1.0 / 256
@@ -114,22 +117,45 @@ cdef class Trainer:
     cdef Feed feed
     cdef Turn turn
     cdef Lock busy
-    cdef object arrange
+    cdef object arrange  # puts any arguments in the plan's order, or says what is wrong with them
+    cdef tuple keys  # the names that x, y and sample_weight each hold arrays for; None if `arrange` must always run
+    cdef list arrays
 
-    def __cinit__(self, Stepper stepper not None, Feed feed not None, arrange):
+    def __cinit__(self, Stepper stepper not None, Feed feed not None, arrange, tuple keys):
         if stepper.state is None:
             raise ValueError("this program has no optimizer")
         self.stepper, self.feed, self.turn, self.busy, self.arrange = stepper, feed, Turn(stepper), Lock(), arrange
+        self.keys, self.arrays = keys, [None] * len(feed.names)
+
+    cdef bint take(self, tuple arguments) except -1:
+        """Fill `arrays` with no allocation, if each argument is an array or a dict with just the right keys."""
+        cdef Py_ssize_t i, count = 0
+        cdef tuple names
+        for i in range(3):
+            given, names = arguments[i], self.keys[i]
+            if i < 2 and type(given) is dict and len(given) == len(names):
+                for name in names:
+                    if name not in given:
+                        return False
+                    self.arrays[count] = given[name]
+                    count += 1
+            elif len(names) == 1 and cnp.PyArray_Check(given):
+                self.arrays[count] = given
+                count += 1
+            elif names or given is not None:
+                return False
+        return True
 
     def __call__(self, x, y, sample_weight=None):
         cdef Machine machine
         cdef Totals totals = no_totals()
-        cdef tuple arrays = self.arrange(x, y, sample_weight)
         if not self.busy.try_acquire():
             with nogil:
                 self.busy.wait()
         try:
-            self.feed.bind(arrays)
+            if self.keys is None or not self.take((x, y, sample_weight)):
+                self.arrays[:] = self.arrange(x, y, sample_weight)
+            self.feed.bind(self.arrays)
             if self.feed.count > self.stepper.code.rows:
                 raise ValueError(f"x has {self.feed.count} rows, but this trainer was planned for at most "
                                  f"{self.stepper.code.rows}; make one with a larger batch_size")

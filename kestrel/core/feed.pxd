@@ -40,6 +40,6 @@ cdef class Feed:
     cdef list arrays  # keeps the columns' data alive
     cdef readonly Py_ssize_t count
 
-    cdef int bind(self, tuple arrays) except -1
+    cdef int bind(self, list arrays) except -1
     cdef int check(self, Machine *machine, Py_ssize_t first, Py_ssize_t end) except -1
     cdef void gather(self, Machine *machine, const Order *order, Py_ssize_t first) noexcept nogil

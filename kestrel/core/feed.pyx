@@ -135,12 +135,12 @@ cdef class Feed:
         for i, domain in enumerate(domains):
             self.columns[i].domain = domain
         if arrays is not None:
-            self.bind(arrays)
+            self.bind(list(arrays))
 
     def __dealloc__(self):
         PyMem_Free(self.columns)
 
-    cdef int bind(self, tuple arrays) except -1:
+    cdef int bind(self, list arrays) except -1:
         """Check the shapes. An array may leave out a last axis of one, or of classes if it holds labels."""
         cdef Py_ssize_t count = ANY, i, last
         cdef cnp.ndarray array
