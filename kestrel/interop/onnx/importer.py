@@ -1,0 +1,133 @@
+"""Lowers an ONNX model to a network, with a batch axis wherever its rows are independent."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from kestrel.errors import FormatError
+from kestrel.graph import shapes
+from kestrel.graph.model import Graph
+from kestrel.graph.node import Node
+from kestrel.graph.shapes import BATCH, Shape
+from kestrel.interop.batching import with_batch
+from kestrel.interop.onnx import table
+from kestrel.interop.onnx.arithmetic import flags_as_integers
+from kestrel.interop.onnx.builder import Builder, Labels, Value
+from kestrel.interop.onnx.reader import CLASSES_KEY, DAMAGE, Call, Source, dims_advice
+from kestrel.interop.simplify import simplify
+from kestrel.model import Model
+from kestrel.network import Network
+
+
+def _refusal(problems: list[str]) -> FormatError:
+    return FormatError("it cannot be imported:" + "".join(f"\n  {problem}" for problem in problems))
+
+
+def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Value]:
+    rule = table.RULES[call.op]
+    attributes = {name: value for name, value in call.attributes.items() if name in rule.attributes}
+    b.output_count = len(call.outputs)
+    with np.errstate(all="ignore"):
+        result = rule.lower(b, *inputs, **attributes)
+    results = (result if isinstance(result, list) else [result])[: b.output_count]
+    if any(call.outputs[len(results) :]):
+        raise ValueError(f"it has {b.output_count} outputs, and {len(results)} are supported")
+    if any(isinstance(value, Node | Labels) for value in inputs):
+        return results
+    return [b.folded(value) if isinstance(value, Node) else value for value in results]
+
+
+def _lower_calls(b: Builder, source: Source, values: dict[str, Value], refused: set[str]) -> list[str]:
+    """Adds every node's results to `values`, and returns the problems. What follows from a refused value is skipped."""
+    readers = Counter([name for call in source.calls for name in call.inputs] + source.outputs)
+    problems = []
+    for call in source.calls:
+        found = table.unsupported(call)
+        if not found and refused.isdisjoint(call.inputs):
+            try:
+                if unknown := [name for name in call.inputs if name and name not in values]:
+                    raise ValueError(f"its input {unknown[0]!r:.80} is not made before it (a cycle, or a missing node)")
+                if repeated := [name for name in call.outputs if name and name in values]:
+                    raise ValueError(f"its output {repeated[0]!r:.80} is made twice")
+                b.sole_reader = bool(call.inputs) and readers[call.inputs[0]] == 1
+                results = _lower_call(b, call, [values[name] if name else None for name in call.inputs])
+                values.update(zip(call.outputs, results, strict=False))
+                continue
+            except DAMAGE as error:
+                found = [f"{error!s:.300}"]
+        problems += [f"{call}: {problem}" for problem in found]
+        refused.update(filter(None, call.outputs))
+    return problems
+
+
+def _output(b: Builder, value: Value, boolean: bool) -> Node:
+    if isinstance(value, Labels):
+        b.set_classes(value.table.tolist())
+        return value.indices
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
+        if not np.array_equal(value, value.astype(np.int32)):
+            raise ValueError("it holds integers that do not fit int32")
+        return Node.constant(value, "int32")
+    return flags_as_integers(b.node(value)) if boolean else b.node(value)
+
+
+def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, add_batch: bool = False) -> Network:
+    b = Builder(source.opset or 0, source.elements, one_row)
+    bad_inputs = source.input_problems()
+    try:
+        inputs = {name: Node("input", (), {}, shapes.checked_shape(shape)) for name, shape in given.items()}
+        values: dict[str, Value] = {**source.constants, **inputs}
+        problems = [*bad_inputs.values(), *_lower_calls(b, source, values, set(bad_inputs))]
+        outputs = {}
+        for name in source.outputs if not problems else ():
+            try:
+                outputs[name] = _output(b, values[name], name in source.boolean_outputs)
+            except DAMAGE as error:
+                problems.append(f"output {name!r:.80}: {error if name in values else 'no node makes it'}")
+        if problems:
+            raise _refusal(problems)
+        if add_batch:
+            inputs, outputs = with_batch(inputs, outputs)
+        outputs = dict(zip(outputs, simplify(list(outputs.values())), strict=True))
+        parameters = b.named_parameters(list(outputs.values()))
+        labelled = [name for name in outputs if isinstance(values[name], Labels)]
+        classes = b.classes or json.loads(source.metadata.get(CLASSES_KEY, "[]"))
+        graph = Graph(inputs, outputs, parameters, classes, labelled)
+        return Network._of(Model(graph, [b.parameters[node][2] for node in parameters.values()]))
+    except FormatError:
+        raise
+    except (*DAMAGE, RecursionError) as error:
+        raise _refusal([f"{error!s:.400}"]) from error
+
+
+def _batch_for_one(shape: Shape) -> Shape:
+    return shapes.replaced(shape, shape.index(1), BATCH) if 1 in shape else shape
+
+
+def import_model(
+    source: Source, dims: Mapping[str, int] | None = None, exactly: Mapping[str, Shape] | None = None
+) -> Network:
+    """`dims` gives sizes to free dimensions. With `exactly`, the inputs have those shapes and there is no batch."""
+    if exactly is not None:
+        return _network(source, exactly)
+    given, batch_names = source.input_shapes(dims or {})
+    if batch_names:
+        try:
+            return _network(source, given)
+        except FormatError as error:
+            try:
+                _network(source, {name: shapes.at(shape) for name, shape in given.items()})
+            except FormatError:
+                raise error from error.__cause__
+            advice = f"Its free dimensions are the cause; {dims_advice(batch_names)}"
+            raise FormatError(f"{error}\n{advice}") from error.__cause__
+    # At one row a graph with a batch is the file's own, and Graph sees to it that other rows get the same treatment.
+    with contextlib.suppress(FormatError):
+        if all(len(shape) <= 1 for shape in given.values()):
+            return _network(source, given, add_batch=True)
+        if next(iter(given.values()))[:1] == (1,):
+            return _network(source, {name: _batch_for_one(shape) for name, shape in given.items()}, one_row=True)
+    return _network(source, given)

@@ -1,0 +1,35 @@
+"""Every ONNX op that can be imported. `python -m kestrel.interop.onnx.table` prints the documentation's table."""
+
+from kestrel.interop.onnx import arithmetic, dense, movement
+from kestrel.interop.onnx.builder import RULES, Rule
+from kestrel.interop.onnx.reader import Call
+
+__all__ = ["RULES", "arithmetic", "dense", "markdown", "movement", "unsupported"]  # importing them fills the table
+
+
+def unsupported(call: Call) -> list[str]:
+    """What is wrong with a node, as far as its op and attributes show."""
+    if call.op not in RULES:
+        return ["the op is not supported"]
+    rule = RULES[call.op]
+    return [
+        f"{name}={value!r:.40} is not supported" if name in rule.only else f"the attribute {name} is not supported"
+        for name, value in call.attributes.items()
+        if (value not in rule.only[name] if name in rule.only else name not in rule.attributes)
+    ]
+
+
+def _limits(rule: Rule) -> str:
+    choices = [f"`{name}` is {' or '.join(map(str, values))}" for name, values in rule.only.items()]
+    return "; ".join(filter(None, [rule.note, *choices])) or "none"
+
+
+def markdown() -> str:
+    groups: dict[str, list[str]] = {"none": []}
+    for op in sorted(RULES):
+        groups.setdefault(_limits(RULES[op]), []).append(op)
+    return "\n".join(["| Ops | Limits |", "|---|---|", *(f"| {', '.join(ops)} | {key} |" for key, ops in groups.items())])
+
+
+if __name__ == "__main__":
+    print(markdown())

@@ -1,0 +1,109 @@
+"""Finds the single ops that exporters spell out as several, and drops those that do nothing."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kestrel.graph import passes
+from kestrel.graph.node import Node, apply
+
+ROUNDING = 3e-7  # how far a float32 constant may lie from the number that it stands for, relatively
+MAX_PEELED = 3  # the scalings and shifts that exporters put around one factor of a GELU
+
+
+def scalar(node: Node) -> float | None:
+    """The value of a constant that is one number, however it is broadcast."""
+    source = passes.source_of(node)
+    return float(source.array.item()) if source.op == "constant" and source.array.size == 1 else None
+
+
+def _both_ways(node: Node) -> list[tuple[Node, Node]]:
+    a, b = node.inputs
+    return [(a, b), (b, a)]
+
+
+def _affine_forms(node: Node) -> Iterator[tuple[Node, float, float]]:
+    """Each (x, scale, shift) for which the node is x * scale + shift, from itself inwards."""
+    scale, shift = 1.0, 0.0
+    for _ in range(MAX_PEELED + 1):
+        yield node, scale, shift
+        if node.op not in ("add", "multiply", "divide"):
+            return
+        pairs = _both_ways(node)[: 1 if node.op == "divide" else 2]
+        found = [(x, number) for x, other in pairs if (number := scalar(other)) and x.shape == node.shape]
+        if not found:
+            return
+        x, number = found[0]
+        if node.op == "add":
+            shift += scale * number
+        else:
+            scale *= number if node.op == "multiply" else 1 / number
+        node = x
+
+
+def _gelu(factor: Node, cdf: Node) -> Node | None:
+    """factor * cdf, if they are multiples of x and of 1 + erf(x / sqrt(2))."""
+    *_, (erf, scale, shift) = _affine_forms(cdf)
+    if erf.op != "erf" or scale != shift:
+        return None
+    for x, inner, offset in _affine_forms(erf.inputs[0]):
+        if offset == 0 and math.isclose(inner, math.sqrt(0.5), rel_tol=ROUNDING):
+            for same, outer, moved in _affine_forms(factor):
+                if same is x and moved == 0:
+                    return x.apply("gelu") if 2 * scale * outer == 1 else x.apply("gelu") * (2 * scale * outer)
+    return None
+
+
+def _multiply(node: Node) -> Node:
+    for a, b in _both_ways(node):
+        if b.op == "sigmoid" and b.inputs[0] is a:
+            return a.apply("silu")
+        if gelu := _gelu(a, b):
+            return gelu
+    for x, scale, shift in _affine_forms(node):  # times one, or a GELU that was doubled and is now halved
+        if x is not node and (scale, shift) == (1, 0) and (x in node.inputs or x.op == "gelu"):
+            return x
+    return node
+
+
+def _add(node: Node) -> Node:
+    return next((a for a, b in _both_ways(node) if scalar(b) == 0 and a.shape == node.shape), node)
+
+
+def two_classes(logit: Node) -> Node:
+    """(1 - p, p) for p = sigmoid(logit), as a softmax, which cross-entropy can train."""
+    zeros = Node.constant(0).broadcast_to(logit.shape)
+    return apply("concatenate", zeros, logit, axis=len(logit.shape) - 1).apply("softmax")
+
+
+def _concatenate(node: Node) -> Node:
+    if len(node.inputs) == 2 and node.shape[-1] == 2:
+        rest, p = node.inputs
+        complements = rest.op == "subtract" and scalar(rest.inputs[0]) == 1 and rest.inputs[1] is p
+        if complements and p.op == "sigmoid" and p.shape[-1] == 1:
+            return two_classes(p.inputs[0])
+    return node
+
+
+def _reshape(node: Node) -> Node:
+    (x,) = node.inputs
+    return x.inputs[0].reshape(node.shape) if x.op == "reshape" else node
+
+
+def _transpose(node: Node) -> Node:
+    (x,) = node.inputs
+    if x.op != "transpose":
+        return node
+    return x.inputs[0].transpose([x.attributes["axes"][axis] for axis in node.attributes["axes"]])
+
+
+RULES = {
+    "multiply": _multiply,
+    "add": _add,
+    "concatenate": _concatenate,
+    "reshape": _reshape,
+    "transpose": _transpose,
+}
+
+
+def simplify(roots: Sequence[Node]) -> list[Node]:
+    return passes.rewrite(roots, lambda node, _: RULES[node.op](node) if node.op in RULES else node)
