@@ -21,8 +21,10 @@ from kestrel.interop.onnx.table import RULES  # noqa: E402
 # The float32 cases that are refused, as docs/importing.md lists them: a pattern for the name, and one for the error.
 REFUSED = {
     r"training_dropout(?!_zero_ratio)|batchnorm.*training_mode": "training.mode",
-    r"empty_set|zero_size|allowzero|zero_dim|start_out_of_bounds": r"must have from 1 to|is empty|multiplies along",
+    r"pow_types_int|logsoftmax.*expanded_ver29": "computes with int|takes float32, got int32",
+    r"(mish|softplus).*expanded_ver29|log_sum_exp_empty_set_expanded": "to float64 at run time",
 }
+EMPTY = "must have from 1 to|is empty|multiplies along"  # for a case that takes or gives an empty tensor
 WITHOUT_CASES = {"Scaler", "ZipMap"}
 CONSTANT_ONLY = {op for op, rule in RULES.items() if rule.note == "constants only"}
 
@@ -87,7 +89,11 @@ def test_every_op_has_cases():
 def test_float32_case_passes_or_is_a_listed_refusal(case):
     error = next((error for name, error in REFUSED.items() if re.search(name, case.name)), None)
     for weights in (False, True)[: 1 + (len(case.model.graph.input) > 1)]:
-        if error:
+        ends = [*bound(case, weights)[1].values(), *map(as_array, case.data_sets[0][1])]
+        if not all(array.size for array in ends):
+            with pytest.raises(ks.FormatError, match=f"{EMPTY}|{error or EMPTY}"):
+                check(case, weights)
+        elif error:
             with pytest.raises(ks.FormatError, match=error):
                 check(case, weights)
         else:

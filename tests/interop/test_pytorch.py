@@ -1,0 +1,125 @@
+"""PyTorch modules, directly and through both of its ONNX exporters."""
+
+import numpy as np
+import pytest
+
+import kestrel as ks
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+nn, functional = torch.nn, torch.nn.functional
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+class Policy(nn.Module):
+    """Much of what a hand-written `forward` holds."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.register_buffer("mean", torch.randn(6))
+        self.body = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.GELU(), nn.Dropout(0.5), nn.LayerNorm(12))
+        self.token, self.head = nn.Linear(4, 4), nn.Linear(12, 4)
+        self.log_std = nn.Parameter(torch.randn(1, 2))
+        nn.init.zeros_(self.head.bias)
+        self.body(torch.randn(16, 6) * 3 + 1)  # gives the batch normalisation statistics
+
+    def forward(self, x):
+        h = self.body((x - self.mean).clamp(-2, 2) / 1.5)
+        tokens = functional.silu(self.token(h.view(h.size(0), 3, -1)))
+        tokens = (tokens @ tokens.transpose(1, 2)).softmax(-1) @ tokens
+        mean, gate = self.head(h + tokens.flatten(1)).chunk(2, dim=-1)
+        first, second = gate.unbind(1)
+        mean = torch.where(mean > 0, mean, functional.elu(mean)) * self.log_std.exp().expand_as(mean)
+        extra = torch.stack([first.abs().sqrt(), functional.gelu(second, approximate="tanh") ** 2], 1)
+        picked = functional.normalize(h[:, [5, 0, 1]]) + functional.softplus(h[:, 1:7:2]).mean(1, keepdim=True)
+        return torch.cat([mean, extra, picked], 1), functional.log_softmax(h, 1)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def rows(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(1))
+
+
+def assert_same(net, module, *inputs):
+    with torch.no_grad():
+        expected = module.eval()(*inputs)
+    results = net.run(dict(zip(net.inputs, inputs, strict=True)))
+    for got, wanted in zip(results.values(), expected if isinstance(expected, tuple) else [expected], strict=True):
+        np.testing.assert_allclose(got, wanted.numpy(), atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dynamo", "opset", "free"), [(False, 11, True), (False, 17, False), (False, 20, True), (True, None, True), (True, 18, False)]
+)
+def test_exported_file_matches_onnx_runtime_and_the_module(dynamo, opset, free, agrees, tmp_path):
+    module, path, count = Policy().eval(), tmp_path / "policy.onnx", 5 if free else 1
+    batch = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    options = {"input_names": ["x"], "dynamo": dynamo, "opset_version": opset} | (batch if free else {})
+    torch.onnx.export(module, (rows(count, 6),), path, verbose=False, **options)
+    net = ks.load(path)
+    agrees(net, path, (count, 6))
+    assert_same(net, module, rows(9, 6))
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_module_is_imported_as_it_evaluates_and_is_not_changed(count):
+    module = Policy().train()
+    module.head.eval()
+    state = {name: value.clone() for name, value in module.state_dict().items()}
+    net = ks.from_torch(module, rows(count, 6))
+    assert module.training and module.body[1].training and not module.head.training
+    assert all(torch.equal(value, state[name]) for name, value in module.state_dict().items())
+    assert [w.shape for w in net.get_weights()] == [(6, 12), (12,), (4, 4), (4,), (12, 4), (4,)]
+    assert_same(net, module, rows(9, 6))
+
+
+def test_fine_tuning_follows_pytorchs_gradients_from_a_vector_example():
+    torch.manual_seed(0)
+    module, x, y = nn.Sequential(nn.Linear(3, 5), nn.SiLU(), nn.Linear(5, 2)), rows(8, 3), rows(8, 2)
+    gradients = ks.from_torch(module, [0, 1, 2]).gradients(x, y, loss="mse")
+    functional.mse_loss(module(x), y).backward()
+    for got, parameter in zip(gradients, module.parameters(), strict=True):
+        np.testing.assert_allclose(got, parameter.grad.numpy().T, atol=1e-6)
+
+
+def test_several_inputs():
+    module = Function(lambda a, b: (a * b.sum(1, keepdim=True), b))
+    assert_same(ks.from_torch(module, (rows(2, 3), rows(2, 4))), module, rows(5, 3), rows(5, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: x - x.mean(0), 4),
+        (lambda x: x * len(x), 1),
+        (lambda x: x * 2 if x.shape[0] < 100 else x, 4),
+        (lambda x: x * 2 if x.shape[0] < 100 else x, 1),
+    ],
+)
+def test_module_that_depends_on_the_batch_keeps_the_examples_shape(function, count):
+    net = ks.from_torch(Function(function), rows(count, 3))
+    assert list(net.inputs.values()) == [(count, 3)]
+    assert_same(net, Function(function), rows(count, 3) + 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "PyTorch cannot export"),
+        (torch.sin, "Sin"),
+        (lambda x: x + 1 if torch.compiler.is_exporting() else x, "differs"),
+    ],
+)
+def test_module_that_cannot_be_followed_is_refused(function, cause):
+    with pytest.raises(ks.FormatError, match=cause):
+        ks.from_torch(Function(function), rows(2, 3))
