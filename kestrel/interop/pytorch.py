@@ -1,10 +1,13 @@
 """PyTorch modules, through PyTorch's ONNX exporter and Kestrel's ONNX importer."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
+import itertools
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +16,12 @@ from kestrel.graph.node import Array
 from kestrel.interop.extras import require
 from kestrel.network import Network
 
+if TYPE_CHECKING:
+    from kestrel.interop.onnx.reader import Source
+
 TOLERANCE = 1e-4  # of an output's largest value, or absolute where that is below 1
 OPSET = 20  # the first with Gelu
-CHECKED_ROWS = 3  # beyond the example's
+EXTRA_ROWS = 3  # beyond the example's; the exporter would take a batch of 1 as fixed
 
 
 def _outputs(module: Any, arrays: Sequence[Array]) -> list[Array]:
@@ -45,19 +51,47 @@ def _difference(net: Network, module: Any, arrays: Sequence[Array]) -> str | Non
     return None
 
 
-def _takes_any_batch(net: Network, module: Any, arrays: Sequence[Array]) -> bool:
-    """Whether the two agree on a larger batch of other rows. An example without a batch axis has nothing to check."""
-    generator, larger = np.random.default_rng(0), []
-    for shape, array in zip(net.inputs.values(), arrays, strict=True):
-        if None in shape and len(shape) == array.ndim:
-            axis = shape.index(None)
-            array = array.take(np.arange(array.shape[axis] + CHECKED_ROWS), axis, mode="wrap")
-            array = array + generator.random(array.shape, np.float32)
-        larger.append(array)
-    try:
-        return _difference(net, module, larger) is None
-    except (RuntimeError, ValueError, AssertionError, IndexError):  # the module takes only the example's shape
-        return False
+def _exported(module: Any, arrays: Sequence[Array], batched: Sequence[bool]) -> tuple[Source, bool]:
+    """The module as ONNX, and whether that holds for any number of rows: one that branches on it gets a range."""
+    import torch
+    from onnx_ir.passes.common import NameFixPass
+
+    from kestrel.interop.onnx.reader import Source
+
+    count, tensors = len(_outputs(module, arrays)), tuple(map(torch.tensor, arrays))
+    names = ["output"] if count == 1 else [f"output{i}" for i in range(count)]
+    free = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    for tensor in itertools.compress(tensors, batched):
+        free[tensor] = {0: torch.export.Dim.AUTO}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # about the exporter's own use of PyTorch
+        try:
+            program = torch.export.export(module, tensors, dynamic_shapes=free)
+            # Its optimizer would drop biases that are zero, which should still train.
+            result = torch.onnx.export(program, output_names=names, opset_version=OPSET, optimize=False, verbose=False)
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise FormatError(f"PyTorch cannot export {type(module).__name__}: {cause}") from error
+    assert result is not None
+    NameFixPass()(result.model)  # a buffer may have the name of an op
+    spans = program.range_constraints.values()
+    return Source(result.model_proto), bool(spans) and all(span.lower <= 2 and span.upper > 2**62 for span in spans)
+
+
+def _for_any_batch(module: Any, arrays: Sequence[Array]) -> Network | None:
+    """The network with the first axis as its batch, if that agrees with the module on more rows and on the example."""
+    from kestrel.interop.onnx.importer import import_model
+
+    generator = np.random.default_rng(0)
+    batched = [array.shape[:1] == arrays[0].shape[:1] for array in arrays]
+    larger = [array.take(range(len(array) + EXTRA_ROWS), 0, mode="wrap") if rows else array for array, rows in zip(arrays, batched, strict=True)]
+    larger = [np.asarray(array + generator.random(array.shape, np.float32)) for array in larger]
+    with contextlib.suppress(Exception):  # whatever the cause, the example's own shape is tried next, and reports it
+        source, unbounded = _exported(module, larger, batched)
+        net = import_model(source)
+        if unbounded and not _difference(net, module, larger) and not _difference(net, module, arrays):
+            return net
+    return None
 
 
 def from_torch(module: Any, example_input: Any) -> Network:
@@ -75,7 +109,6 @@ def from_torch(module: Any, example_input: Any) -> Network:
     import torch
 
     from kestrel.interop.onnx.importer import import_model
-    from kestrel.interop.onnx.reader import Source
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, got {type(module).__name__}")
@@ -84,34 +117,12 @@ def from_torch(module: Any, example_input: Any) -> Network:
     if integers := [x.dtype for x in given if isinstance(x, torch.Tensor) and not x.is_floating_point()]:
         raise TypeError(f"a network takes real numbers, but the example holds {integers[0]}")
     arrays = [np.array(x.detach().cpu().float().numpy() if isinstance(x, torch.Tensor) else x, "f") for x in given]
-    count = len(_outputs(module, arrays))
-    tensors = tuple(map(torch.tensor, arrays))
-    free = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for x in tensors:
-        if tensors[0].ndim > 1 and x.shape[:1] == tensors[0].shape[:1] and len(x) > 1:
-            free[x] = {0: torch.export.Dim.AUTO}
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # about the exporter's own use of PyTorch
-        try:
-            program = torch.export.export(module, tensors, dynamic_shapes=free)
-            names = ["output"] if count == 1 else [f"output{i}" for i in range(count)]
-            exported = torch.onnx.export(program, output_names=names, opset_version=OPSET, optimize=False, verbose=False)
-        except Exception as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise FormatError(f"PyTorch cannot export {type(module).__name__}: {cause}") from error
-    assert exported is not None
-    source = Source(exported.model_proto)
-    example = dict(zip(source.inputs, [array.shape for array in arrays], strict=True))
-
-    # A module that branches on the number of rows is exported for a range of them only.
-    unbounded = all(span.lower <= 2 and span.upper > 2**62 for span in program.range_constraints.values())
-    net = None
-    if unbounded:
-        with contextlib.suppress(FormatError):
-            net = import_model(source)
-    if net is None or not _takes_any_batch(net, module, arrays):
-        net = import_model(source, exactly=example)
+    if not arrays or not all(array.size for array in arrays):
+        raise ValueError(f"the example is empty: its shapes are {[array.shape for array in arrays]}")
+    if arrays[0].ndim > 1 and (net := _for_any_batch(module, arrays)):
+        return net
+    source, _ = _exported(module, arrays, ())
+    net = import_model(source, add_batch=all(array.ndim <= 1 for array in arrays))
     if difference := _difference(net, module, arrays):
         raise FormatError(f"the imported network differs from {type(module).__name__} on the example: {difference}")
     return net

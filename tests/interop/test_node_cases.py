@@ -21,11 +21,11 @@ from kestrel.interop.onnx.table import RULES  # noqa: E402
 # The float32 cases that are refused, as docs/importing.md lists them: a pattern for the name, and one for the error.
 REFUSED = {
     r"training_dropout(?!_zero_ratio)|batchnorm.*training_mode": "training.mode",
-    r"pow_types_int|logsoftmax.*expanded_ver29": "computes with int|takes float32, got int32",
+    r"logsoftmax.*expanded_ver29": "takes float32, got int32",
     r"(mish|softplus).*expanded_ver29|log_sum_exp_empty_set_expanded": "to float64 at run time",
 }
 EMPTY = "must have from 1 to|is empty|multiplies along"  # for a case that takes or gives an empty tensor
-WITHOUT_CASES = {"Scaler", "ZipMap"}
+WITHOUT_CASES = {"Scaler", "SequenceAt", "ZipMap"}
 CONSTANT_ONLY = {op for op, rule in RULES.items() if rule.note == "constants only"}
 
 
@@ -59,7 +59,7 @@ def bound(case, weights):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     ops = {node.op_type for node in model.graph.node}
-    weights = weights or not ops.isdisjoint({"BatchNormalization", "Dropout"})
+    weights = weights or not ops.isdisjoint({"BatchNormalization", "Dropout"}) or "pow_types_int" in case.name
     inputs = {}
     for i, (info, value) in enumerate(zip(model.graph.input, map(as_array, case.data_sets[0][0]), strict=True)):
         if value.dtype == np.float32 and not (i and weights) and not ops <= CONSTANT_ONLY:

@@ -252,6 +252,7 @@ def _converted(b: Builder, x: Value, dtype: np.dtype[Any]) -> Value:
             raise ValueError("it computes with the number of rows")
         b.spend(x.size * (x.dtype != dtype))
         return x.astype(dtype, copy=False)
+    x = b.node(x)
     if dtype == np.float32:
         return x.apply("to_float") if x.dtype == "int32" else x
     if dtype == np.bool_:
@@ -275,5 +276,5 @@ def _cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str =
 
 @rule("CastLike", note=CAST_NOTE)
 def _cast_like(b: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    dtype = np.dtype((like.table if isinstance(like, Labels) else like).dtype)
+    dtype = np.dtype((like if isinstance(like, np.ndarray) else b.node(like)).dtype)
     return _cast(b, x, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(np.int64) if dtype.kind == "O" else dtype))

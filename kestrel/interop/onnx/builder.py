@@ -27,9 +27,19 @@ class Labels(NamedTuple):
         return self.indices.shape
 
 
+class Parts(NamedTuple):
+    """An ONNX sequence, whose length is known while importing."""
+
+    values: list[Any]
+
+    @property
+    def shape(self) -> Shape:
+        raise ValueError("it takes a tensor, and got a sequence")
+
+
 # An array is a constant; one that holds part of a shape with the batch in it has dtype object.
 # A node is computed at run time: float32 (booleans too, as 0 and 1) or int32.
-Value: TypeAlias = Array | Node | Labels
+Value: TypeAlias = Array | Node | Labels | Parts
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -91,7 +101,8 @@ class Builder:
         if isinstance(value, Node):
             return value
         if not isinstance(value, np.ndarray):
-            raise ValueError("an input is missing" if value is None else "class labels can only be an output")
+            kind = "nothing" if value is None else "class labels" if isinstance(value, Labels) else "a sequence"
+            raise ValueError(f"it needs a tensor of numbers, and got {kind}")
         if value.dtype == object:
             raise ValueError("it computes with the number of rows")
         if value.dtype not in (np.float32, np.bool_):

@@ -35,7 +35,7 @@ def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Valu
     results = (result if isinstance(result, list) else [result])[: b.output_count]
     if any(call.outputs[len(results) :]):
         raise ValueError(f"it has {b.output_count} outputs, and {len(results)} are supported")
-    if any(isinstance(value, Node | Labels) for value in inputs):
+    if not all(value is None or isinstance(value, np.ndarray) for value in inputs):
         return results
     return [b.folded(value) if isinstance(value, Node) else value for value in results]
 
@@ -107,12 +107,8 @@ def _batch_for_one(shape: Shape) -> Shape:
     return shapes.replaced(shape, shape.index(1), BATCH) if 1 in shape else shape
 
 
-def import_model(
-    source: Source, dims: Mapping[str, int] | None = None, exactly: Mapping[str, Shape] | None = None
-) -> Network:
-    """`dims` gives sizes to free dimensions. With `exactly`, the inputs have those shapes and there is no batch."""
-    if exactly is not None:
-        return _network(source, exactly)
+def import_model(source: Source, dims: Mapping[str, int] | None = None, add_batch: bool = True) -> Network:
+    """`dims` gives sizes to free dimensions. With `add_batch`, a model for one row takes any number where it can."""
     given, batch_names = source.input_shapes(dims or {})
     if batch_names:
         try:
@@ -126,8 +122,8 @@ def import_model(
             raise FormatError(f"{error}\n{advice}") from error.__cause__
     # At one row a graph with a batch is the file's own, and Graph sees to it that other rows get the same treatment.
     with contextlib.suppress(FormatError):
-        if all(len(shape) <= 1 for shape in given.values()):
+        if add_batch and all(len(shape) <= 1 for shape in given.values()):
             return _network(source, given, add_batch=True)
-        if next(iter(given.values()))[:1] == (1,):
+        if add_batch and next(iter(given.values()))[:1] == (1,):
             return _network(source, {name: _batch_for_one(shape) for name, shape in given.items()}, one_row=True)
     return _network(source, given)

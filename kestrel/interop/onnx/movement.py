@@ -1,6 +1,7 @@
 """Rules for ops that make constants and shapes, or only move elements. Most take any kind of value."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from kestrel.interop.onnx.builder import (
     NODE_ELEMENTS,
     Builder,
     Labels,
+    Parts,
     Value,
     constant,
     dimensions,
@@ -22,9 +24,13 @@ from kestrel.interop.onnx.builder import (
 )
 
 
+INDEX_NOTE = "constant indices, or class labels by ArgMax"
+SEQUENCE_NOTE = "a sequence is only split and picked from"
+
+
 def _movable(x: Value) -> Any:
-    if isinstance(x, Labels):
-        raise ValueError("class labels can only be reshaped")
+    if isinstance(x, Labels | Parts):
+        raise ValueError("it needs a tensor of numbers, and got class labels or a sequence")
     return x
 
 
@@ -34,7 +40,7 @@ def _reshaped(b: Builder, x: Value, shape: Sequence[Any]) -> Value:
     if isinstance(x, np.ndarray):
         b.spend(x.size * (not x.flags.c_contiguous))
         return x.reshape(integers(np.array(shape, object), "shape"))
-    return x.reshape(shape)
+    return b.node(x).reshape(shape)
 
 
 def transposed(x: Value, order: Sequence[int]) -> Value:
@@ -193,6 +199,13 @@ def _fixed_length(x: Value, axis: int) -> int:
     return length
 
 
+def _pieces(b: Builder, x: Value, axis: int, sizes: list[int]) -> list[Value]:
+    if sum(sizes) != x.shape[axis] or min(sizes) < 0:
+        raise ValueError(f"it cannot split a length of {x.shape[axis]} into {sizes!s:.80}")
+    b.spend(len(sizes), NODE_ELEMENTS)
+    return [_sliced(x, axis, slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
 @rule("Split")
 def _split(
     b: Builder,
@@ -205,13 +218,28 @@ def _split(
 ) -> list[Value]:
     axis = shapes.checked_axis(axis, x.shape)
     length, count = _fixed_length(x, axis), b.output_count
-    b.spend(count, NODE_ELEMENTS)
     most = -(-length // count)
     sizes = split if given is None else integers(given, "split")
     sizes = sizes or [max(min(most, length - i * most), 0) for i in range(count)]
-    if sum(sizes) != length or min(sizes) < 0 or len(sizes) != count or num_outputs not in (None, count):
-        raise ValueError(f"it cannot split a length of {length} into {count} parts of sizes {sizes!s:.80}")
-    return [_sliced(x, axis, slice(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    if len(sizes) != count or num_outputs not in (None, count):
+        raise ValueError(f"it has {count} outputs for {num_outputs or len(sizes)} parts")
+    return _pieces(b, x, axis, sizes)
+
+
+@rule("SplitToSequence", note=SEQUENCE_NOTE)
+def _split_to_sequence(b: Builder, x: Value, given: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Parts:
+    axis = shapes.checked_axis(axis, x.shape)
+    length, sizes = _fixed_length(x, axis), [1] if given is None else integers(given, "split")
+    if given is None or not given.shape:
+        b.spend(length // sizes[0])
+        sizes = [min(sizes[0], length - start) for start in range(0, length, sizes[0])]
+    pieces = _pieces(b, x, axis, sizes)
+    return Parts([_squeeze(b, piece, axes=[axis]) for piece in pieces] if given is None and not keepdims else pieces)
+
+
+@rule("SequenceAt", note=SEQUENCE_NOTE)
+def _sequence_at(b: Builder, parts: Parts, position: Value) -> Any:
+    return parts.values[integers(position, "position")[0]]
 
 
 @rule("Slice")
@@ -234,9 +262,9 @@ def _slice(
     ):
         axis = shapes.checked_axis(axis, x.shape)
         dim = x.shape[axis]
-        if isinstance(dim, Batch) and (start, step) == (0, 1):
-            if end == dim or (isinstance(end, int) and end >= (dim.times if b.one_row else 2**31 - 1)):
-                continue
+        whole = dim.times if isinstance(dim, Batch) and b.one_row else 2**31 - 1  # the least end that means "all"
+        if (start, step) == (0, 1) and (end == dim or (isinstance(end, int) and end >= whole)):
+            continue
         if isinstance(end, Batch):
             raise ValueError("its end depends on the number of rows")
         # A start before the front is clamped to the first element, even going backwards, where Python takes none.
@@ -265,7 +293,6 @@ def _looked_up(table: Value, indices: Node) -> Labels:
     return Labels(indices, table)
 
 
-INDEX_NOTE = "constant indices, or class labels by ArgMax"
 
 
 @rule("Gather", note=INDEX_NOTE)
@@ -285,6 +312,17 @@ def _gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     b.spend(len(runs), NODE_ELEMENTS)
     parts = [b.node(x).apply("slice", axis=axis, start=run.start, count=len(run), step=run.step) for run in runs]
     return _reshaped(b, _concat(b, *parts, axis=axis), shape)
+
+
+@rule("GatherND", note="constant indices")
+def _gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    """A Gather on the indexed axes, taken as one."""
+    chosen = constant(indices, "indices")
+    b.spend(chosen.size, batch_dims + 1)
+    columns = [*np.indices(chosen.shape[:-1], sparse=True)[:batch_dims], *np.moveaxis(chosen, -1, 0)]
+    lengths = [_fixed_length(x, axis) for axis in range(len(columns))]
+    flat = np.ravel_multi_index([i + (i < 0) * length for i, length in zip(columns, lengths, strict=True)], lengths)
+    return _gather(b, _reshaped(b, x, (math.prod(lengths), *x.shape[len(lengths) :])), np.asarray(flat))
 
 
 @rule("ArrayFeatureExtractor", note=INDEX_NOTE)
