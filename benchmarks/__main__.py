@@ -20,6 +20,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for the random shapes and the inputs")
     parser.add_argument("--data", type=Path, metavar="MNIST_DIR", help="default: the cache, downloading if it must")
+    parser.add_argument("--models", type=Path, default=Options.models, metavar="DIR", help="default: %(default)s")
     parser.add_argument("--quick", action="store_true", help="short turns, short epochs and fewer shapes")
     parser.add_argument("--only", default="", metavar="REGEX", help="run only the rows whose names match")
     parser.add_argument("--fma-limit", type=float, metavar="GFLOPS", help="of one core (default: an estimate)")
@@ -42,12 +43,12 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    options = Options(arguments.seed, arguments.data, arguments.quick, arguments.only)
+    options = Options(arguments.seed, arguments.data, arguments.quick, arguments.only, arguments.models)
     facts = {"Command": shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])} | machine.describe()
     tables: dict[str, Table] = {}
     failed = False
     for job in (job for suite in arguments.suites or SUITES for job in SUITES[suite]):
-        if obstacle := job.obstacle():
+        if obstacle := job.obstacle(options):
             facts[f"Skipped {job.key}"] = obstacle
             continue
         print(f"measuring {job.key}", file=sys.stderr)

@@ -42,13 +42,16 @@ class Job:
     measure: Callable[[Options], Table]
     threads: int = 1
     avx2: bool = False
+    needs_models: bool = False
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, options: Options) -> str | None:
         """Why this machine cannot run the job, if it cannot."""
         if len(cores()) < self.threads:
             return f"it needs {self.threads} cores"
         if self.avx2 and ks.isa() not in ("avx2", "avx512"):
             return "it needs AVX2"
+        if self.needs_models and not options.models.is_dir():
+            return f"it needs the models in {options.models}; name their folder with --models"
         return None
 
     def run(self, options: Options) -> Table | None:

@@ -59,6 +59,11 @@ class Model:
         """Of one row's forward pass."""
         return sum(2 * k * n for k, n in pairwise(self.sizes))
 
+    @property
+    def training_flops(self) -> int:
+        """Of one row: three products a layer, less the gradient of the network's input, which nobody needs."""
+        return 3 * self.flops - 2 * self.sizes[0] * self.sizes[1]
+
     def reference(self, x: Array, layers: Sequence[tuple[ArrayLike, ArrayLike]] = ()) -> Array:
         """The output in float64, with this model's own layers unless given others."""
         h = x.astype(np.float64)
@@ -90,11 +95,6 @@ class Setup:
     @property
     def rate(self) -> float:
         return {"SGD": 0.05, "Adam": 1e-3}[self.optimizer]
-
-    @property
-    def flops(self) -> int:
-        """Of one row: three products a layer, less the gradient of the network's input, which nobody needs."""
-        return 3 * self.model.flops - 2 * self.model.sizes[0] * self.model.sizes[1]
 
     def examples(self, options: Options) -> tuple[Examples, Examples]:
         """The training and test sets. Dense rows take their labels from a random linear rule."""

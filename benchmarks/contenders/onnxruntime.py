@@ -11,19 +11,32 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ahead of the import, which loads th
 import onnxruntime as ort
 
 
-def run(model_bytes: bytes, inputs: list[Array], threads: int) -> Call:
+def _session(model_bytes: bytes, threads: int) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    session = ort.InferenceSession(model_bytes, options, providers=["CPUExecutionProvider"])
-    wrap = ort.OrtValue.ortvalue_from_numpy
-    source, sink, buffer = session.get_inputs()[0].name, session.get_outputs()[0].name, inputs[0].copy()
-    (y,) = session.run([sink], {source: buffer})
+    return ort.InferenceSession(model_bytes, options, providers=["CPUExecutionProvider"])
+
+
+def input_shapes(model_bytes: bytes) -> dict[str, list[int]]:
+    """With 1 for every free dimension."""
+    ports = _session(model_bytes, 1).get_inputs()
+    return {port.name: [size if isinstance(size, int) else 1 for size in port.shape] for port in ports}
+
+
+def run(model_bytes: bytes, inputs: list[Array], threads: int, others: dict[str, Array] | None = None) -> Call:
+    """`inputs` are for the first input, and `others` stay bound to the rest. The answer is the first output."""
+    session, wrap = _session(model_bytes, threads), ort.OrtValue.ortvalue_from_numpy
+    source, buffer = session.get_inputs()[0].name, inputs[0].copy()
+    feeds = {source: buffer} | (others or {})
+    outputs = session.run(None, feeds)
 
     def way(feed: str, pool: list[object]) -> Call:
         binding = session.io_binding()
-        binding.bind_ortvalue_input(source, wrap(buffer))
-        binding.bind_ortvalue_output(sink, wrap(y))
-        names = {"session": session, "binding": binding, "buffer": buffer, "y": y}
+        for name, array in feeds.items():
+            binding.bind_ortvalue_input(name, wrap(array))
+        for port, array in zip(session.get_outputs(), outputs, strict=True):
+            binding.bind_ortvalue_output(port.name, wrap(array))
+        names = {"session": session, "binding": binding, "buffer": buffer, "y": outputs[0], "bound": (feeds, outputs)}
         return Call(f"{feed}; session.run_with_iobinding(binding)", names, pool)
 
     return fastest(

@@ -1,12 +1,17 @@
 """The suites. Each is a list of jobs, and each job measures one table in a process of its own."""
 
 from ..process import Job
-from . import inference, jitter, matmul, rest, startup, threads, training
+from . import estimators, inference, jitter, matmul, models, rest, startup, threads, training
 
 SUITES = {
     "inference": [Job("inference", inference.networks)],
     "random": [Job("random", inference.random_shapes)],
     "training": [Job("training", training.one_thread), Job("training-2", training.two_threads, threads=2)],
+    "models": [
+        Job("models", models.against_onnx_runtime, needs_models=True),
+        Job("imported", models.against_hand_built),
+    ],
+    "estimators": [Job("estimators", estimators.fitting)],
     "matmul": [Job("matmul", matmul.transposes), Job("methods", matmul.methods)],
     "threads": [Job("threads", threads.scaling, threads=2)],
     "avx2": [Job("avx2-inference", inference.avx2, avx2=True), Job("avx2-training", training.avx2, avx2=True)],

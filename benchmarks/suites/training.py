@@ -45,7 +45,7 @@ def measure(entrants: Mapping[str, Entrant], options: Options) -> list[Row]:
         for name, call in calls.items():
             calls[name] = replace(call, warmup=[[array[: WARMUP_STEPS * setup.batch] for array in call.inputs[0]]])
         seconds = race(calls, options.quick, max(entrant.threads for entrant in entrants.values()))
-        rows.append(Row(str(setup), seconds, len(train.x) * setup.flops, setup.batch, accuracies))
+        rows.append(Row(str(setup), seconds, len(train.x) * setup.model.training_flops, setup.batch, accuracies))
     return rows
 
 

@@ -32,7 +32,9 @@ def _outputs(module: Any, arrays: Sequence[Array]) -> list[Array]:
             return [result.numpy()]
         if not isinstance(result, dict | list | tuple):
             raise TypeError(f"the module must return tensors, got {type(result).__name__}")
-        return [array for part in (result.values() if isinstance(result, dict) else result) for array in flattened(part)]
+        return [
+            array for part in (result.values() if isinstance(result, dict) else result) for array in flattened(part)
+        ]
 
     with torch.no_grad():
         return flattened(module(*map(torch.tensor, arrays)))
@@ -60,7 +62,7 @@ def _exported(module: Any, arrays: Sequence[Array], batched: Sequence[bool]) -> 
 
     count, tensors = len(_outputs(module, arrays)), tuple(map(torch.tensor, arrays))
     names = ["output"] if count == 1 else [f"output{i}" for i in range(count)]
-    free = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    free: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor in itertools.compress(tensors, batched):
         free[tensor] = {0: torch.export.Dim.AUTO}
     with warnings.catch_warnings():
@@ -84,7 +86,10 @@ def _for_any_batch(module: Any, arrays: Sequence[Array]) -> Network | None:
 
     generator = np.random.default_rng(0)
     batched = [array.shape[:1] == arrays[0].shape[:1] for array in arrays]
-    larger = [array.take(range(len(array) + EXTRA_ROWS), 0, mode="wrap") if rows else array for array, rows in zip(arrays, batched, strict=True)]
+    larger = [
+        array.take(range(len(array) + EXTRA_ROWS), 0, mode="wrap") if rows else array
+        for array, rows in zip(arrays, batched, strict=True)
+    ]
     larger = [np.asarray(array + generator.random(array.shape, np.float32)) for array in larger]
     with contextlib.suppress(Exception):  # whatever the cause, the example's own shape is tried next, and reports it
         source, unbounded = _exported(module, larger, batched)

@@ -21,7 +21,7 @@ from kestrel.interop.onnx.table import RULES  # noqa: E402
 # The float32 cases that are refused, as docs/importing.md lists them: a pattern for the name, and one for the error.
 REFUSED = {
     r"training_dropout(?!_zero_ratio)|batchnorm.*training_mode": "training.mode",
-    r"logsoftmax.*expanded_ver29": "takes float32, got int32",
+    r"logsoftmax.*expanded_ver29": "got int32|computes with int64",
     r"(mish|softplus).*expanded_ver29|log_sum_exp_empty_set_expanded": "to float64 at run time",
 }
 EMPTY = "must have from 1 to|is empty|multiplies along"  # for a case that takes or gives an empty tensor

@@ -1,6 +1,5 @@
 """Exported files pass the checker, run in ONNX Runtime and import again."""
 
-import numpy as np
 import pytest
 
 import kestrel as ks

@@ -255,7 +255,9 @@ def test_side_file_must_lie_in_the_models_folder(split, tmp_path, way):
     (split.parent / "link.bin").symlink_to(outside)
     model = onnx.load(split, load_external_data=False)
     for tensor in model.graph.initializer:
-        tensor.external_data[0].value = {"relative": "../weights.bin", "absolute": str(outside), "link": "link.bin"}[way]
+        tensor.external_data[0].value = {"relative": "../weights.bin", "absolute": str(outside), "link": "link.bin"}[
+            way
+        ]
     split.write_bytes(model.SerializeToString())
     with pytest.raises(ks.FormatError, match="does not lie in the model's folder"):
         ks.load(split)

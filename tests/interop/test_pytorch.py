@@ -59,7 +59,8 @@ def assert_same(net, module, *inputs):
 
 
 @pytest.mark.parametrize(
-    ("dynamo", "opset", "free"), [(False, 11, True), (False, 17, False), (False, 20, True), (True, None, True), (True, 18, False)]
+    ("dynamo", "opset", "free"),
+    [(False, 11, True), (False, 17, False), (False, 20, True), (True, None, True), (True, 18, False)],
 )
 def test_exported_file_matches_onnx_runtime_and_the_module(dynamo, opset, free, agrees, tmp_path):
     module, path, count = Policy().eval(), tmp_path / "policy.onnx", 5 if free else 1

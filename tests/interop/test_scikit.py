@@ -7,10 +7,10 @@ import kestrel as ks
 
 pytest.importorskip("sklearn")
 
-from sklearn import preprocessing  # noqa: E402
-from sklearn.exceptions import NotFittedError  # noqa: E402
-from sklearn.neural_network import MLPClassifier, MLPRegressor  # noqa: E402
-from sklearn.pipeline import make_pipeline  # noqa: E402
+from sklearn import preprocessing
+from sklearn.exceptions import NotFittedError
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -16,7 +16,6 @@ from kestrel.interop.onnx.builder import Builder, Labels, Value, constant, rule,
 from kestrel.interop.onnx.reader import type_name
 
 
-
 def _exact(b: Builder, function: Callable[..., Any], *values: Value) -> Array | None:
     """The function of the values, if all are constant. They keep their type, and may hold the batch."""
     arrays = [value for value in values if isinstance(value, np.ndarray)]

@@ -169,15 +169,13 @@ class Builder:
 
     def named_parameters(self, outputs: Sequence[Node]) -> dict[str, Node]:
         """Those that the outputs depend on, named as a network built by hand names them."""
-        used, named = set(topological_order(outputs)), {}
+        used = set(topological_order(outputs))
         layers: dict[Node, dict[str, Node]] = {}
         for node, (layer, role, _) in self.parameters.items():
             if node in used:
                 roles = layers.setdefault(layer, {})
                 roles[f"{role}{len(roles)}" if role in roles else role] = node
-        for i, roles in enumerate(layers.values()):
-            named |= {f"dense{i}.{role}": node for role, node in roles.items()}
-        return named
+        return {f"dense{i}.{role}": node for i, roles in enumerate(layers.values()) for role, node in roles.items()}
 
 
 def constant(value: Value | None, role: str) -> Array:

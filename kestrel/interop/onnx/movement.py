@@ -23,7 +23,6 @@ from kestrel.interop.onnx.builder import (
     settled,
 )
 
-
 INDEX_NOTE = "constant indices, or class labels by ArgMax"
 SEQUENCE_NOTE = "a sequence is only split and picked from"
 
@@ -293,8 +292,6 @@ def _looked_up(table: Value, indices: Node) -> Labels:
     return Labels(indices, table)
 
 
-
-
 @rule("Gather", note=INDEX_NOTE)
 def _gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if isinstance(indices, Node):
@@ -332,7 +329,9 @@ def _array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
 
 
 @rule("ZipMap", note="gives a rows-by-classes array")
-def _zip_map(b: Builder, x: Value, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()) -> Value:
+def _zip_map(
+    b: Builder, x: Value, *, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
+) -> Value:
     b.set_classes(classlabels_strings or classlabels_int64s)
     if x.shape[-1] != len(b.classes):
         raise ValueError(f"it has {len(b.classes)} class labels for shape {x.shape}")

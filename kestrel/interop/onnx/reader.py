@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import AttributeProto, TensorProto
 
 from kestrel import checks
@@ -20,7 +20,8 @@ from kestrel.graph.shapes import BATCH, Shape
 OLDEST_OPSET = 7  # the first with NumPy's broadcasting
 MAX_FILE_BYTES = 2**31 - 1  # Protocol Buffers' own limit; side files together have it too
 CLASSES_KEY = "kestrel.classes"  # metadata that holds class labels, as JSON
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)  # what a senseless model makes code raise
+# What a senseless model makes the code that reads it raise
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class Call(NamedTuple):
@@ -125,7 +126,9 @@ class Source:
         """
         declared: dict[str, list[int | str]] = {
             name: [
-                dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or f"{name}[{axis}]"
+                dim.dim_value
+                if dim.HasField("dim_value") and dim.dim_value >= 0
+                else dim.dim_param or f"{name}[{axis}]"
                 for axis, dim in enumerate(tensor.shape.dim)
             ]
             for name, tensor in self.inputs.items()

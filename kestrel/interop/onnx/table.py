@@ -28,7 +28,9 @@ def markdown() -> str:
     groups: dict[str, list[str]] = {"none": []}
     for op in sorted(RULES):
         groups.setdefault(_limits(RULES[op]), []).append(op)
-    return "\n".join(["| Ops | Limits |", "|---|---|", *(f"| {', '.join(ops)} | {key} |" for key, ops in groups.items())])
+    return "\n".join(
+        ["| Ops | Limits |", "|---|---|", *(f"| {', '.join(ops)} | {key} |" for key, ops in groups.items())]
+    )
 
 
 if __name__ == "__main__":
