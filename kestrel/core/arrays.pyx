@@ -27,7 +27,7 @@ cpdef cnp.ndarray as_numbers(object value, str name):
         raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
     if array.dtype.kind == "O":  # a data frame with columns of several types, or integers past 64 bits
         for element in array.flat:
-            if isinstance(element, (str, bytes, complex)) or not hasattr(element, "__float__"):
+            if isinstance(element, (str, bytes, complex, np.complexfloating)) or not hasattr(element, "__float__"):
                 raise TypeError(f"{name} must hold real numbers, but holds a {type(element).__name__}"
                                 + (f": {element!r:.40}" if array.ndim else ""))
     elif array.dtype.kind not in "biuf":

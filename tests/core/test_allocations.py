@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc" or not shutil.which("cc"), reason="needs glibc and a C compiler"
-)
+pytestmark = [
+    pytest.mark.native,
+    pytest.mark.skipif(
+        platform.libc_ver()[0] != "glibc" or not shutil.which("cc"), reason="needs glibc and a C compiler"
+    ),
+]
 
 PRELUDE = """
 import ctypes, gc, itertools, numpy as np, kestrel as ks

@@ -95,6 +95,7 @@ def test_nothing_beyond_the_callers_arrays_is_touched(isa, rng, fenced, sizes, o
         (list("12345"), TypeError, "real numbers"),
         ([1, 2, None, 4, 5], TypeError, "NoneType"),
         (np.ones(5, complex), TypeError, "complex"),
+        (np.array([np.complex64(1j), 1, 1, 1, 1], object), TypeError, "complex64"),
         (np.ma.masked_equal(np.arange(5), 2), ValueError, "masked"),
     ],
 )

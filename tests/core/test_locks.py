@@ -116,6 +116,7 @@ def test_readers_never_see_part_of_a_write(writer):
     assert len(seen) == 20
 
 
+@pytest.mark.native
 def test_fit_lets_predict_in_between_its_steps():
     twins, seen = Twins(), set()
     with repeating(lambda: seen.add(twins.whole_value(twins.net))):
@@ -155,6 +156,7 @@ def test_a_long_call_lets_other_threads_run(set_threads, call):
 
 
 @forks
+@pytest.mark.native
 def test_a_child_computes_the_same_bits_after_the_workers_have_run(rng, set_threads):
     set_threads(3)
     net, x = ks.Network([200, 200], seed=0), rng.standard_normal((500, 200), np.float32)
@@ -170,6 +172,7 @@ def test_a_child_computes_the_same_bits_after_the_workers_have_run(rng, set_thre
 
 @forks
 @pytest.mark.parametrize("writer", ["fit", "overwrite"])
+@pytest.mark.native
 def test_a_child_forked_among_busy_threads_has_whole_weights_and_free_locks(set_threads, writer):
     set_threads(2)
     twins, batch = Twins(), np.ones((100, WIDTH), np.float32)

@@ -43,6 +43,7 @@ def test_predict_and_fit_give_the_same_bits_on_any_number_of_threads(isa, rng, s
 
 
 @linux
+@pytest.mark.native
 def test_only_large_calls_start_workers_and_a_child_starts_its_own(python):
     source = """
         import os, numpy as np, kestrel as ks
@@ -64,6 +65,7 @@ def test_only_large_calls_start_workers_and_a_child_starts_its_own(python):
     assert python(source, KESTREL_THREADS="3") == "0 2 2"
 
 
+@pytest.mark.native
 def test_idle_workers_sleep(set_threads):
     set_threads(4)
     ks.matmul(np.ones((300, 300)), np.ones((300, 600)))
@@ -93,6 +95,7 @@ def test_a_network_made_for_fewer_threads_keeps_to_its_scratch(rng, set_threads)
 
 
 @linux
+@pytest.mark.native
 def test_the_default_is_the_affinity_mask(python):
     source = "import os; os.sched_setaffinity(0, {}); import kestrel; print(kestrel.threads())"
     cores = sorted(os.sched_getaffinity(0))
@@ -101,12 +104,14 @@ def test_the_default_is_the_affinity_mask(python):
 
 
 @pytest.mark.parametrize("name", table.available())
+@pytest.mark.native
 def test_the_environment_chooses_threads_and_kernels(python, name):
     source = "import kestrel as ks; print(ks.threads(), ks.isa())"
     assert python(source, KESTREL_THREADS="5", KESTREL_ISA=name) == f"5 {name}"
 
 
 @pytest.mark.parametrize("setting", [{"KESTREL_THREADS": "0"}, {"KESTREL_THREADS": "two"}, {"KESTREL_ISA": "sse"}])
+@pytest.mark.native
 def test_a_bad_setting_is_named(python, setting):
     ((name, value),) = setting.items()
     message = python("import kestrel", fails=True, **setting).splitlines()[-1]
