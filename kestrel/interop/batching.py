@@ -1,10 +1,13 @@
 """Gives a graph for one row a batch axis in front, so that each row of a batch gets what it would get alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
-from kestrel.graph import shapes
+from kestrel.graph import passes, shapes
 from kestrel.graph.node import OPS, Node, apply, topological_order
 from kestrel.graph.shapes import BATCH
+
+Ports = dict[str, Node]
+Lift = Callable[[Ports, Ports], tuple[Ports, Ports]]
 
 
 def _ranked(node: Node, rank: int) -> Node:
@@ -32,7 +35,7 @@ def _batched(node: Node, inputs: list[Node]) -> Node:
     raise ValueError(f"{node.op} cannot take one more axis")
 
 
-def with_batch(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> tuple[dict[str, Node], dict[str, Node]]:
+def with_batch(inputs: Ports, outputs: Ports) -> tuple[Ports, Ports]:
     new = {node: Node("input", (), {}, (BATCH, *node.shape)) for node in inputs.values()}
     for node in topological_order(outputs.values(), new):
         sources = [new[source] for source in node.inputs]
@@ -41,3 +44,13 @@ def with_batch(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> tuple
         {name: new[node] for name, node in inputs.items()},
         {name: new[node].broadcast_to((BATCH, *node.shape)) for name, node in outputs.items()},
     )
+
+
+def with_batch_for_one(inputs: Ports, outputs: Ports) -> tuple[Ports, Ports]:
+    """The same, with the batch in place of the first axis of every input and output, which must have length 1."""
+    if any(node.shape[:1] != (1,) for node in (*inputs.values(), *outputs.values())):
+        raise ValueError("an input or output does not have one row")
+    rows = {name: Node("input", (), {}, node.shape[1:]) for name, node in inputs.items()}
+    restored = {node: rows[name].reshape(node.shape) for name, node in inputs.items()}
+    results = passes.rewrite(list(outputs.values()), lambda node, _: node, restored)
+    return with_batch(rows, {name: node.reshape(node.shape[1:]) for name, node in zip(outputs, results, strict=True)})

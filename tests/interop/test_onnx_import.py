@@ -46,7 +46,8 @@ def test_shape_arithmetic_carries_the_batch(written, agrees):
         """(float[n,2,4] x) => (float[n,6] y) {
             s = Shape(x)
             rows = Gather(s, zero)
-            twice = Mul(rows, two)
+            same = Abs(rows)
+            twice = Mul(same, two)
             flat = Concat<axis=0>(twice, rest)
             a = Reshape(x, flat)
             p = MatMul(a, w)
@@ -70,6 +71,7 @@ def test_gather_takes_constant_indices_in_any_order(written, agrees, indices):
 ROW_BY_ROW = {
     "literal 1": ("float[1,4] x", "a = Reshape(x, cube) c = Relu(a) y = Reshape(c, row)"),
     "joined to a constant": ("float[1,4] x", "y = Concat<axis=1>(x, one_row)"),
+    "batch axis dropped and restored": ("float[1,4] x", "a = Squeeze(x) c = MatMul(a, w) y = Reshape(c, row)"),
     "vector": ("float[4] x", "a = MatMul(x, w) c = Add(b, a) y = Softmax<axis=0>(c)"),
     "vector on the right": ("float[3] x", "y = MatMul(w, x)"),
     "vector to a number": ("float[4] x", "a = Concat<axis=0>(x, b) y = ReduceMean<keepdims=0>(a)"),
@@ -183,6 +185,7 @@ def test_one_error_lists_every_unsupported_node_and_attribute(written):
         ("c = ConstantOfShape(s) y = Add(x, c)", {"s": [2**20, 2**20, 1, 4]}, "limit"),
         ("c = Range(a, z, d) y = Gather<axis=1>(x, c)", {"a": 0, "z": 2**40, "d": 1}, "limit"),
         ("c = Add(p, q) y = Add(x, c)", {"p": np.ones((2**14, 1, 1, 1)), "q": np.ones((2**14, 1, 1))}, "limit"),
+        ("n = Shape(x) c = Expand(n, s) y = Reshape(x, c)", {"s": [2**20, 2]}, "limit"),
         ("y = Expand(x, s)", {"s": [2**30, 1, 1]}, "elements"),
         ("y = Gather<axis=1>(x, i)", {"i": [4]}, "within axis 1"),
         ("y = MatMul(x, w)", {"w": W * np.nan}, "not finite"),

@@ -12,7 +12,7 @@ import onnx
 from kestrel.graph import elementwise, shapes
 from kestrel.graph.node import Array, Node, apply
 from kestrel.graph.shapes import Batch, Dim
-from kestrel.interop.onnx.builder import Builder, Labels, Value, constant, rule, settled
+from kestrel.interop.onnx.builder import NODE_ELEMENTS, Builder, Labels, Value, constant, rule, settled
 from kestrel.interop.onnx.reader import type_name
 
 
@@ -21,11 +21,12 @@ def _exact(b: Builder, function: Callable[..., Any], *values: Value) -> Array | 
     arrays = [value for value in values if isinstance(value, np.ndarray)]
     if len(arrays) < len(values):
         return None
-    b.spend(*np.broadcast_shapes(*[array.shape for array in arrays]))
+    has_batch = any(array.dtype == object for array in arrays)  # each element then costs a Python call
+    b.spend(*np.broadcast_shapes(*[x.shape for x in arrays]), max(len(arrays) - 1, 1), NODE_ELEMENTS**has_batch)
     try:
         return settled(function(*arrays))
     except TypeError:
-        if any(array.dtype == object for array in arrays):
+        if has_batch:
             raise ValueError("it computes with the number of rows") from None
         raise
 
@@ -49,10 +50,10 @@ def _divide(a: Array, divisor: Array) -> Any:
 
 
 def _equal(a: Array, other: Array) -> Any:
-    """The batch differs from every negative number, which is what exporters ask. Anything else depends on it."""
+    """The batch differs from every negative number, which is what exporters ask. Other answers depend on it."""
     if object in (a.dtype, other.dtype):
         for x, y in np.broadcast(a, other):
-            if x != y and Batch in (type(x), type(y)) and min(shapes.length(x), shapes.length(y)) >= 0:
+            if x != y and Batch in (type(x), type(y)) and shapes.length(x) * shapes.length(y) >= 0:
                 raise ValueError("it compares the number of rows")
     return np.equal(a, other)
 
@@ -139,6 +140,12 @@ def _unary(op: str, lower: Callable[[Node], Node] | None, fold: Callable[..., An
         return _exact(b, fold, constant(x, "input"))
 
 
+def _absolute(x: Array) -> Any:
+    if x.dtype != object:
+        return np.abs(x)
+    return np.frompyfunc(lambda dim: Batch(abs(dim.times)) if isinstance(dim, Batch) else abs(dim), 1, 1)(x)
+
+
 def _hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:
     return (x * alpha + beta).apply("relu").apply("minimum", 1)
 
@@ -147,7 +154,7 @@ for _op in ("Relu", "Sigmoid", "Tanh", "Softplus", "Exp", "Expm1", "Log", "Log1p
     _unary(_op, operator.methodcaller("apply", _op.lower()))
 _unary("Sqrt", lambda x: x.apply("sqrt"), np.sqrt)
 _unary("Neg", operator.neg, np.negative)
-_unary("Abs", abs, np.abs)
+_unary("Abs", abs, _absolute)
 _unary("Reciprocal", lambda x: 1 / x, np.reciprocal)
 _unary("Softsign", lambda x: x / (abs(x) + 1))
 _unary("Mish", lambda x: x * x.apply("softplus").apply("tanh"))

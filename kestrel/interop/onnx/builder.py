@@ -13,6 +13,7 @@ from kestrel.graph.shapes import Batch, Shape
 
 FOLDED_ELEMENTS = 2**26  # that an import may make, beyond some copies of the file's own tensors
 TENSOR_COPIES = 8
+MAX_LISTED = 2**12  # in a shape, or a list of axes or sizes
 NODE_ELEMENTS = 2**10  # what one of the many nodes that a single op expands to counts as
 
 
@@ -187,7 +188,7 @@ def constant(value: Value | None, role: str) -> Array:
 def dimensions(value: Value | Sequence[int] | None, role: str) -> list[Any]:
     """Whole numbers from a constant or an attribute. One of them may be the batch."""
     array = np.array(value, np.int64) if isinstance(value, list) else constant(value, role)  # type: ignore[arg-type]
-    if array.dtype.kind not in "iuO" or array.size > 2**16:
+    if array.dtype.kind not in "iuO" or array.size > MAX_LISTED:
         raise ValueError(f"its {role} must be a short list of integers, got {array.size:,} of {array.dtype}")
     return list(array.ravel().tolist())
 

@@ -12,18 +12,24 @@ from kestrel.graph import shapes
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Node
 from kestrel.graph.shapes import BATCH, Shape
-from kestrel.interop.batching import with_batch
+from kestrel.interop.batching import Lift, with_batch, with_batch_for_one
 from kestrel.interop.onnx import table
 from kestrel.interop.onnx.arithmetic import flags_as_integers
-from kestrel.interop.onnx.builder import Builder, Labels, Value
+from kestrel.interop.onnx.builder import MAX_LISTED, Builder, Labels, Value
 from kestrel.interop.onnx.reader import CLASSES_KEY, DAMAGE, Call, Source, dims_advice
 from kestrel.interop.simplify import simplify
 from kestrel.model import Model
 from kestrel.network import Network
 
+REARRANGING = ("Reshape ", "Squeeze ", "Gather ")  # how a file for one row drops its batch axis for a while
+
 
 def _refusal(problems: list[str]) -> FormatError:
     return FormatError("it cannot be imported:" + "".join(f"\n  {problem}" for problem in problems))
+
+
+def _only_rearranges(error: FormatError) -> bool:
+    return all(problem.startswith(REARRANGING) for problem in str(error).split("\n  ")[1:])
 
 
 def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Value]:
@@ -35,6 +41,8 @@ def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Valu
     results = (result if isinstance(result, list) else [result])[: b.output_count]
     if any(call.outputs[len(results) :]):
         raise ValueError(f"it has {b.output_count} outputs, and {len(results)} are supported")
+    if any(isinstance(x, np.ndarray) and x.dtype == object and x.size > MAX_LISTED for x in results):
+        raise ValueError(f"it makes a shape that is longer than the limit of {MAX_LISTED:,}")
     if not all(value is None or isinstance(value, np.ndarray) for value in inputs):
         return results
     return [b.folded(value) if isinstance(value, Node) else value for value in results]
@@ -74,7 +82,7 @@ def _output(b: Builder, value: Value, boolean: bool) -> Node:
     return flags_as_integers(b.node(value)) if boolean else b.node(value)
 
 
-def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, add_batch: bool = False) -> Network:
+def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, lift: Lift | None = None) -> Network:
     b = Builder(source.opset or 0, source.elements, one_row)
     bad_inputs = source.input_problems()
     try:
@@ -89,8 +97,8 @@ def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, 
                 problems.append(f"output {name!r:.80}: {error if name in values else 'no node makes it'}")
         if problems:
             raise _refusal(problems)
-        if add_batch:
-            inputs, outputs = with_batch(inputs, outputs)
+        if lift:
+            inputs, outputs = lift(inputs, outputs)
         outputs = dict(zip(outputs, simplify(list(outputs.values())), strict=True))
         parameters = b.named_parameters(list(outputs.values()))
         labelled = [name for name in outputs if isinstance(values[name], Labels)]
@@ -123,7 +131,11 @@ def import_model(source: Source, dims: Mapping[str, int] | None = None, add_batc
     # At one row a graph with a batch is the file's own, and Graph sees to it that other rows get the same treatment.
     with contextlib.suppress(FormatError):
         if add_batch and all(len(shape) <= 1 for shape in given.values()):
-            return _network(source, given, add_batch=True)
+            return _network(source, given, lift=with_batch)
         if add_batch and next(iter(given.values()))[:1] == (1,):
-            return _network(source, {name: _batch_for_one(shape) for name, shape in given.items()}, one_row=True)
+            try:
+                return _network(source, {name: _batch_for_one(shape) for name, shape in given.items()}, one_row=True)
+            except FormatError as error:
+                if _only_rearranges(error):
+                    return _network(source, given, lift=with_batch_for_one)
     return _network(source, given)

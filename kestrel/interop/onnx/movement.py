@@ -252,6 +252,8 @@ def _slice(
 ) -> Value:
     first, last, along, strides = (*given, None, None)[:4] if given else (starts, ends, axes, None)
     begins = integers(first, "starts")
+    if len(begins) > len(x.shape):
+        raise ValueError(f"it has {len(begins)} starts for shape {x.shape}")
     for start, end, axis, step in zip(
         begins,
         dimensions(last, "ends"),
