@@ -18,7 +18,7 @@ def network(seed: int) -> ks.Network:
 
 
 def good_seed(first: int, inputs: ks.Matrix, targets: ks.Matrix) -> int:
-    """With only two hidden units, about one start in four ends in a local minimum, so starts are tried in turn."""
+    """With only two hidden units, about one start in six ends in a local minimum, so starts are tried in turn."""
     for seed in itertools.count(first):
         trial = network(seed).fit(
             inputs, targets, loss="mse", optimizer=ks.SGD(1.0), epochs=TRIAL_STEPS, progress=False

@@ -92,6 +92,42 @@ def softplus(x: N) -> N:
     return _apply("softplus", x)
 
 
+def selu(x: N) -> N:
+    """ELU with the scale and alpha that keep activations at zero mean and unit variance.
+
+    >>> round(selu(Value(1.0)).data, 4)
+    1.0507
+    """
+    return elu(x, 1.6732632423543772) * 1.0507009873554805
+
+
+def relu6(x: N) -> N:
+    """x held between 0 and 6.
+
+    >>> relu6(Value([-1.0, 7.0]))
+    Value([0., 6.])
+    """
+    return _apply("relu6", x)
+
+
+def hard_sigmoid(x: N) -> N:
+    """relu6(x + 3) / 6.
+
+    >>> hard_sigmoid(Value(0.0))
+    Value(0.5)
+    """
+    return _apply("hard_sigmoid", x)
+
+
+def hard_swish(x: N) -> N:
+    """x * hard_sigmoid(x).
+
+    >>> hard_swish(Value(4.0))
+    Value(4.)
+    """
+    return _apply("hard_swish", x)
+
+
 def softmax(x: N, axis: int = -1) -> N:
     """exp(x) scaled to sum to 1 along an axis, with no overflow.
 
@@ -178,5 +214,6 @@ def dropout(x: N, rate: float) -> N:
 
 ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "linear": lambda x: x,
-    **{f.__name__: f for f in (relu, leaky_relu, elu, sigmoid, tanh, silu, gelu, softplus, softmax, log_softmax)},
+    **{f.__name__: f for f in (relu, leaky_relu, elu, sigmoid, tanh, silu, gelu, softplus)},
+    **{f.__name__: f for f in (selu, relu6, hard_sigmoid, hard_swish, softmax, log_softmax)},
 }

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from kestrel.core.arena cimport Piece
 from kestrel.core.arrays cimport MAX_RANK
@@ -14,6 +14,7 @@ cpdef enum Kind:
     PRODUCT  # out = stages(relu(x y + bias))
     LEARN  # a product that is the gradient of the weights in out, and updates them
     UPDATE  # the same from the gradient in x
+    WINDOW  # with the operands of a product
     NOISE
     ROW_COUNT
 
@@ -29,7 +30,8 @@ cpdef enum Base:
 
 cpdef enum:
     MAX_PORTS = 128
-    OPERANDS = 4 + MAX_STAGES  # out, x, y, the bias, and one for each stage
+    TABLES = 4 + MAX_STAGES  # out, x, y, the bias and one operand for each stage come before x's two offset tables
+    OPERANDS = TABLES + 2
 
 
 cdef struct Operand:
@@ -46,9 +48,9 @@ cdef struct Loop:
 
 cdef struct Instruction:
     Kind kind
-    int code  # a Function, a Reduction, a Layout, which stream of noise, or whether a matrix is updated
+    int code  # a Function, a Reduction, a Layout, a Window, a stream of noise, or whether a matrix is updated
     int loop_count, stage_count
-    bint relu, may_skip_zeros
+    bint relu, may_skip_zeros, indirect
     int stages[MAX_STAGES]
     Py_ssize_t fixed[3]  # m, n and k are each fixed + per_row * rows
     Py_ssize_t per_row[3]
@@ -84,9 +86,9 @@ cdef class Code:
     cdef Instruction *instructions
     cdef Port *ports  # the inputs, then the outputs
     cdef int count, inputs, outputs
-    cdef int forward_end, backward_end  # the updates follow
+    cdef int prepare_end, forward_end, backward_end  # the updates follow
     cdef readonly Py_ssize_t rows  # that the buffers have room for
-    cdef Py_ssize_t weight_bytes
+    cdef Py_ssize_t weight_bytes, fixed_bytes  # the latter hold the constants and what is prepared from the weights
     cdef Py_ssize_t workspace_offset, slot_bytes  # a slot is one thread's scratch, then its workspace
     cdef double work, row_work, largest_work  # in multiply-adds: all of it, for each row, in one instruction
     cdef tuple names, input_names, output_names  # of the ports
@@ -107,6 +109,7 @@ cdef class Program:
     cdef Piece piece  # the constants, then the slots
     cdef char *scratch
     cdef int slots
+    cdef int64_t prepared_at  # the count of writes to the weights when the first part of the plan last ran
     cdef Lock lock  # on the scratch
 
     cdef inline void start(self, Machine *machine, int slot, int threads) noexcept nogil:

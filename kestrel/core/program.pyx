@@ -2,11 +2,12 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 from kestrel.core.arena cimport ALIGNMENT, Arena
 from kestrel.core.matmul cimport PARALLEL_WORK, STREAMED_ROWS, simd_product
-from kestrel.kernels.table cimport (PANELS, Function, Layout, Product, Reduction, Region, Strided, Update,
+from kestrel.kernels.table cimport (PANELS, Function, Layout, Product, Reduction, Region, Strided, Update, Window,
                                     kernels_for, round_up, strided)
 
 import numpy as np
@@ -32,6 +33,10 @@ cdef inline void fill_product(Product *p, const Instruction *ins, const Machine 
     p.k = ins.fixed[2] + ins.per_row[2] * machine.rows
     p.c, p.a, p.b = locate(ins, 0, machine, shifts), locate(ins, 1, machine, shifts), locate(ins, 2, machine, shifts)
     p.bias = locate(ins, 3, machine, shifts).data
+    p.a_rows = NULL
+    if ins.indirect:
+        p.a_rows = <int32_t *>locate(ins, TABLES, machine, NULL).data
+        p.a_cols = <int32_t *>locate(ins, <int>TABLES + 1, machine, NULL).data
     p.layout, p.relu, p.stage_count, p.update = <Layout>ins.code, ins.relu, ins.stage_count, NULL
     for i in range(ins.stage_count):
         p.stages[i].function, p.stages[i].y = <Function>ins.stages[i], locate(ins, 4 + i, machine, shifts)
@@ -75,6 +80,9 @@ cdef inline void dispatch(const Instruction *ins, const Machine *machine, const 
         fill_update(&update, ins, machine)
         whole.top, whole.bottom, whole.left, whole.right = 0, m, 0, n
         kernels.update(&update, &whole, &x)
+    elif ins.kind == WINDOW:
+        fill_product(&product, ins, machine, shifts)
+        kernels.window(<Window>ins.code, &product)
     elif ins.kind == NOISE:
         kernels.noise(out.data, n, mix(machine.noise_key + ins.code))
     else:
@@ -109,7 +117,7 @@ cdef int fill_instruction(Instruction *ins, object source, Py_ssize_t rows) exce
     cdef double repeats = 1
     cdef double[3] extents = [1, 1, ELEMENT_WORK]
     ins.kind, ins.code, ins.relu, ins.may_skip_zeros = source.kind, source.code, source.relu, source.may_skip_zeros
-    ins.loop_count, ins.stage_count = len(source.loops), len(source.stages)
+    ins.loop_count, ins.stage_count, ins.indirect = len(source.loops), len(source.stages), len(source.operands) > TABLES
     if ins.loop_count > MAX_RANK or ins.stage_count > MAX_STAGES or len(source.operands) > OPERANDS:
         raise ValueError(f"the executor has no room for {source}")
     for i, function in enumerate(source.stages):
@@ -138,7 +146,8 @@ cdef class Code:
             raise ValueError(f"a graph may have {MAX_PORTS} inputs and outputs, got {len(ports)}")
         self.kernels = kernels_for(encoded.isa)
         self.count, self.inputs, self.outputs = len(encoded.instructions), len(encoded.inputs), len(encoded.outputs)
-        self.forward_end, self.backward_end = encoded.forward_end, encoded.backward_end
+        self.prepare_end, self.forward_end, self.backward_end = encoded.part_ends
+        self.fixed_bytes = round_up(max(encoded.fixed_bytes, len(encoded.constants)), ALIGNMENT)
         self.rows, self.weight_bytes, self.constants = encoded.rows, encoded.weight_bytes, encoded.constants
         self.names = tuple([port.name for port in ports])
         self.input_names, self.output_names = self.names[:self.inputs], self.names[self.inputs:]
@@ -170,9 +179,10 @@ cdef class Code:
         for i, source in enumerate(encoded.instructions):
             ins = &self.instructions[i]
             fill_instruction(ins, source, self.rows)
-            self.work += ins.work
-            self.row_work += (ins.work - INSTRUCTION_WORK) / self.rows
-            self.largest_work = max(self.largest_work, ins.work)
+            if i >= self.prepare_end:
+                self.work += ins.work
+                self.row_work += (ins.work - INSTRUCTION_WORK) / self.rows
+                self.largest_work = max(self.largest_work, ins.work)
             if ins.kind == PRODUCT or ins.kind == LEARN:
                 fill_product(&product, ins, &nowhere, NULL)
                 product.update = &update if ins.kind == LEARN else NULL
@@ -186,7 +196,7 @@ cdef class Code:
 
     def program_bytes(self, int slots):
         """What a program with scratch for `slots` threads takes from its arena."""
-        return round_up(len(self.constants), ALIGNMENT) + <object>self.slot_bytes * slots
+        return self.fixed_bytes + <object>self.slot_bytes * slots
 
 
 @cython.final
@@ -233,7 +243,7 @@ cdef class Program:
         self.piece = arena.allocate(code.program_bytes(slots))
         # The first program on some weights is the network's own. It saves a lock by using the one that writers take.
         self.weights, self.slots, self.lock = weights, slots, Lock() if weights.claimed else weights.lock
-        weights.claimed = True
+        weights.claimed, self.prepared_at = True, -1
         self.scratch = self.piece.data + <Py_ssize_t>code.program_bytes(0)
         memcpy(self.piece.data, <const char *>code.constants, len(code.constants))
         self.code = code

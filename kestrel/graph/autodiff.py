@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from kestrel.graph.node import OPS, Node, topological_order
+from kestrel.graph.structural import add_up
 
 
 def backpropagate(seeds: Mapping[Node, Node], wanted: Callable[[Node], bool]) -> dict[Node, Node]:
@@ -19,13 +20,15 @@ def backpropagate(seeds: Mapping[Node, Node], wanted: Callable[[Node], bool]) ->
         if wanted(node) or not relevant.isdisjoint(node.inputs):
             relevant.add(node)
 
-    gradients = dict(seeds)
+    shares = {node: [seed] for node, seed in seeds.items()}
+    gradients: dict[Node, Node] = {}
     for node in reversed(order):
-        if node not in gradients:
+        if node not in shares:
             continue
+        gradients[node] = add_up(shares.pop(node))
         for i, source in enumerate(node.inputs):
             rule = OPS[node.op].gradient
             share = rule(gradients[node], node, i, **node.attributes) if rule and source in relevant else None
             if share is not None:
-                gradients[source] = gradients[source] + share if source in gradients else share
+                shares.setdefault(source, []).append(share)
     return gradients

@@ -10,15 +10,19 @@ from kestrel.core.pool import cores, threads
 from kestrel.core.program import Code, Weights
 from kestrel.graph import passes, shapes
 from kestrel.graph.encode import Encoded
+from kestrel.graph.modes import fold_batch_norms
 from kestrel.graph.node import OPS, Array, Node
 from kestrel.graph.plan import Plan, Roots
 from kestrel.graph.storage import Target, WeightLayout
+from kestrel.graph.transposes import sink_transposes
 from kestrel.kernels import table
 
 FOLDED_SIZE = 4096  # elements that folding may make from smaller constants; more would only move work into memory
 TILE_ROWS = 96  # a multiple of every kernel's height, and enough arithmetic to hide reading the weights
-TILE_ELEMENTS = 2**18  # in a tile's widest value, so that very wide rows take fewer to a tile
+TILE_ELEMENTS = 2**19  # in a tile's widest value, so that very wide rows take fewer to a tile
+IMAGE_TILE_ELEMENTS = 2**16  # an image's own pixels make a product tall, so fewer will do, and they stay in cache
 
+INPUT_NAMES = "01234"  # for one op
 NO_WEIGHTS = Weights(Arena(0).allocate(0))
 
 
@@ -36,14 +40,19 @@ def slot_count() -> int:
 
 def tile_rows(nodes: Sequence[Node]) -> int:
     widest = max((shapes.size(node.shape) for node in nodes if node.batch_axis is not None), default=TILE_ELEMENTS)
-    return max(1, min(TILE_ROWS, TILE_ELEMENTS // widest))
+    images = any(node.op in ("conv", "depthwise") for node in nodes)
+    return max(1, min(TILE_ROWS, (IMAGE_TILE_ELEMENTS if images else TILE_ELEMENTS) // widest))
 
 
 def fold_constants(roots: Sequence[Node]) -> list[Node]:
     """Run every op whose inputs are all constant now, on the executor that would have run it later."""
 
     def rule(node: Node, _: Node) -> Node:
-        if not node.inputs or node.op == "broadcast" or any(source.op != "constant" for source in node.inputs):
+        if (
+            not node.inputs
+            or node.op in ("broadcast", "patches")
+            or any(source.op != "constant" for source in node.inputs)
+        ):
             return node
         if shapes.size(node.shape) > max(FOLDED_SIZE, sum(source.array.size for source in node.inputs)):
             return node
@@ -60,7 +69,8 @@ def make_plan(
     target: Target,
     rows: int,
 ) -> Plan:
-    nodes = passes.expand(list(itertools.chain(*roots)), target.kernels)
+    nodes = sink_transposes(list(itertools.chain(*roots)))
+    nodes = passes.expand(fold_batch_norms(nodes) if roots.outputs else nodes, target.kernels)
     nodes = passes.share_duplicates(fold_constants(nodes))
     fused = iter(passes.fuse(nodes, target.kernels, target.max_stages, target.max_learn_depth, rows))
     return Plan(inputs, output_names, Roots(*([next(fused) for _ in part] for part in roots)), weights, target, rows)
@@ -81,7 +91,7 @@ SMALL_PROGRAM = 2**16  # bytes; a larger one takes its memory for one call, so t
 def _single_op(
     op: str, attributes: tuple[tuple[str, object], ...], signature: tuple[tuple[shapes.Shape, str], ...], isa: str
 ) -> tuple[Code, Executor | None]:
-    inputs = {str(i): Node("input", (), {}, shape, dtype) for i, (shape, dtype) in enumerate(signature)}
+    inputs = {INPUT_NAMES[i]: Node("input", (), {}, shape, dtype) for i, (shape, dtype) in enumerate(signature)}
     first, *others = inputs.values()
     target = cpu_target(isa)
     roots = Roots([first.apply(op, *others, **dict(attributes))])
@@ -99,4 +109,4 @@ def run_op(node: Node, arrays: Sequence[Array]) -> Array:
     signature = tuple([(source.shape, source.dtype) for source in node.inputs])
     code, executor = _single_op(node.op, tuple(node.attributes.items()), signature, table.isa())
     executor = executor or make_executor(code, slots=threads())
-    return executor.run(dict(zip("01", arrays, strict=False)))["result"]
+    return executor.run(dict(zip(INPUT_NAMES, arrays, strict=False)))["result"]

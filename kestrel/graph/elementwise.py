@@ -137,6 +137,15 @@ define(
     lambda g, y, x: g * x.apply("sigmoid"),
     formula=lambda x: keep(x, x) + where(x, -x, x).apply("exp").apply("log1p"),
 )
+define(
+    "relu6", lambda g, y, x: keep(keep(g, x), 6 - x), formula=lambda x: x.apply("relu").apply("minimum", 6), zeros=True
+)
+define("hard_sigmoid", lambda g, y, x: keep(keep(g / 6, x + 3), 3 - x), formula=lambda x: (x + 3).apply("relu6") / 6)
+define(
+    "hard_swish",
+    lambda g, y, x: keep(where(3 - x, g * (x / 3 + 0.5), g), x + 3),
+    formula=lambda x: x * x.apply("hard_sigmoid"),
+)
 
 # Backward ops that are worth a kernel, since they follow a product
 define("tanh_gradient", None, None, formula=lambda g, y: g * (1 - y * y), internal=True)

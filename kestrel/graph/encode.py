@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kestrel.core.program import Base, Kind
+from kestrel.core.program import TABLES, Base, Kind
 from kestrel.graph import shapes
-from kestrel.graph.plan import Plan, Port, Step
+from kestrel.graph.lowering import Step
+from kestrel.graph.plan import Plan, Port
 from kestrel.graph.shapes import Batch, Dim
 from kestrel.graph.storage import View
-from kestrel.kernels.table import Function, Layout, Reduction
+from kestrel.kernels.table import Function, Layout, Reduction, Window
 
 Extent = tuple[int, bool]  # a count, and whether it is multiplied by the rows
 BASES = {"weights": Base.WEIGHTS, "constants": Base.CONSTANTS, "scratch": Base.SCRATCH}
@@ -73,36 +74,42 @@ def _instruction(kind: int, code: int, views: Sequence[View | None], axes: Seque
 
 
 def _product(step: Step) -> Instruction:
-    a, b, *extras = step.operands
+    """Also the window kernels, which take the same operands. Theirs, like any with an indirect a, are matrices."""
+    a, b, *extras = step.operands if len(step.operands) > 1 else step.operands * 2
     rest = iter(extras)
-    bias = next(rest) if step.attributes["bias"] else None
-    stages = [(op, next(rest) if binary else None) for op, binary in step.attributes["stages"]]
+    bias = next(rest) if step.attributes.get("bias") else None
+    stages = [(op, next(rest) if binary else None) for op, binary in step.attributes.get("stages", ())]
     relu = bool(stages) and stages[0][0] == "relu"  # applied in registers
     stages = stages[relu:]
     views = [step.out, a, b, bias, *(operand for _, operand in stages)]
+    shape = (*a.shape[:-1], step.out.shape[-1])
     # b has no rows of the result, so where it is shared, the axes outside the rows merge with them.
-    *outer, cols = _axes([*views[:2], b._replace(strides=(*b.strides[:-2], 0, 0)), *views[3:]], step.out.shape)
+    *outer, cols = _axes([*views[:2], b._replace(strides=(*b.strides[:-2], 0, 0)), *views[3:]], shape)
     axes = _merge(outer, len(views), 1)
     if axes[-1].strides[2] or axes[-1].strides[3]:
         axes.append(Axis(1, (0,) * len(views)))
     row, col = list(axes[-1].strides), list(cols.strides)
-    row[2], col[:3] = b.strides[-2], [1, 1 if a.shape[-1] == 1 else a.strides[-1], b.strides[-1]]
+    row[2], col[:3] = b.strides[-2], [1, 1 if a.shape[-1] == 1 and not a.tables else a.strides[-1], b.strides[-1]]
     if cols.dim == 1:
         col[3:] = [0] * len(col[3:])
+    windowed = step.op.upper() in Window.__members__
     instruction = _instruction(
-        Kind[step.op.upper()],
-        Layout[b.layout.upper()],
+        Kind.WINDOW if windowed else Kind[step.op.upper()],
+        Window[step.op.upper()] if windowed else Layout[b.layout.upper()],
         views,
         [*axes[:-1], Axis(axes[-1].dim, tuple(row)), Axis(cols.dim, tuple(col))],
     )
     operands = instruction.operands
     for slot, (_, operand) in enumerate(stages, 4):
         operands[slot] = operands[slot] if operand else operands[0]  # a function of x alone is given x for y
+    if a.tables:
+        operands += [(int(Base.NOWHERE), 0, 0, 0)] * (TABLES - len(operands))
+        operands += [(int(Base.CONSTANTS), table.offset, 0, 0) for table in a.tables]
     return instruction._replace(
         extents=[*instruction.extents, _extent(a.shape[-1])],
         stages=[Function[op.upper()] for op, _ in stages],
         relu=relu,
-        may_skip_zeros=step.attributes["may_skip_zeros"],
+        may_skip_zeros=step.attributes.get("may_skip_zeros", False),
     )
 
 
@@ -119,13 +126,13 @@ def _reduction(step: Step) -> Instruction:
 
 
 def _encode(step: Step) -> Instruction:
-    if step.op in ("product", "learn"):
+    if step.op in ("product", "learn") or step.op.upper() in Window.__members__:
         return _product(step)
     if step.op.upper() in Reduction.__members__:
         return _reduction(step)
     views = [step.out, *step.operands]
     if step.op == "update":
-        return _instruction(Kind.UPDATE, step.attributes["in_panels"], views, _axes(views, step.out.shape))
+        return _instruction(Kind.UPDATE, step.attributes["matrix"], views, _axes(views, step.out.shape))
     if step.op in ("copy", "noise", "row_count"):
         kind, code = Kind[step.op.upper()], step.attributes.get("stream", 0)
     else:
@@ -144,6 +151,6 @@ class Encoded:
         self.instructions = [_encode(step) for step in plan.steps]
         self.inputs = [_port(port) for port in plan.inputs]
         self.outputs = [_port(port) for port in plan.outputs]
-        self.isa, self.rows, self.constants = plan.target.name, plan.rows, bytes(plan.constants)
-        self.forward_end, self.backward_end = plan.forward_end, plan.backward_end
+        self.isa, self.rows, self.constants = plan.target.name, plan.rows, plan.constants
+        self.part_ends, self.fixed_bytes = (plan.prepare_end, plan.forward_end, plan.backward_end), plan.fixed_bytes
         self.scratch_bytes, self.weight_bytes = plan.scratch_bytes, plan.weights.size

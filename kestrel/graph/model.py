@@ -10,7 +10,7 @@ from kestrel.graph.shapes import Batch
 MAX_NODES = 20_000  # a dense layer takes five
 MAX_ELEMENTS = 2**31 - 1  # in a parameter or constant
 MAX_ROW_ELEMENTS = 2**28  # in all the other values together, for one row
-LABEL_TYPES = (set(), {bool}, {int}, {float}, {str})
+LABEL_TYPES: tuple[set[type], ...] = (set(), {bool}, {int}, {float}, {str})
 
 
 def mixes_rows(node: Node) -> bool:
@@ -73,6 +73,12 @@ class Graph:
         for name in self.parameters:
             layers.setdefault(name.rpartition(".")[0] or name, []).append(name)
         return layers
+
+    @property
+    def statistics(self) -> set[str]:
+        """The parameters that training measures instead of learning."""
+        measured = {source for node in self.nodes if node.op == "batch_norm" for source in node.inputs[3:]}
+        return {name for name, parameter in self.parameters.items() if parameter in measured}
 
     @property
     def parameter_count(self) -> int:

@@ -59,7 +59,8 @@ def fuse(
     """Fold what follows a product into it, when nothing else reads the product.
 
     A "product" node has the inputs a, b, the bias if `bias` is set, and the second input of each of its `stages` that
-    has one. A "learn" node has a parameter, a and b: it updates the parameter with a b, which is never stored.
+    has one; with a `window` it is a depthwise convolution.
+    A "learn" node has a parameter, a and b: it updates the parameter with a b, which is never stored.
     """
     uses = Counter([source for node in topological_order(roots) for source in node.inputs] + list(roots))
 
@@ -75,10 +76,11 @@ def fuse(
         return Node("product", product.inputs + others, attributes, node.shape)
 
     def rule(node: Node, original: Node) -> Node:
-        if node.op == "matmul":
-            return Node("product", node.inputs, {"bias": False, "stages": ()}, node.shape)
+        if node.op in ("matmul", "depthwise"):
+            window = {"window": node.attributes} if node.op == "depthwise" else {}
+            return Node("product", node.inputs, {"bias": False, "stages": (), **window}, node.shape)
         alone = [new.op == "product" and uses[old] == 1 for new, old in zip(node.inputs, original.inputs, strict=True)]
-        if node.op == "update" and alone[1] and node.attributes["in_panels"]:
+        if node.op == "update" and alone[1] and node.attributes["in_panels"] and len(node.inputs[0].shape) == 2:
             parameter, gradient = node.inputs
             if (
                 len(gradient.inputs) == 2

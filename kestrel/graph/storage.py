@@ -34,13 +34,18 @@ class Buffer:
 
 
 class View(NamedTuple):
-    """A value as strides into a buffer, in elements. A matrix in panels has no strides of its own."""
+    """A value as strides into a buffer, in elements.
+
+    A matrix in panels has no strides of its own. Nor has an indirect one: its element (i, j) lies at the sum of
+    entry i of its first table and entry j of its second, both int32.
+    """
 
     buffer: Buffer
     offset: int
     shape: Shape
     strides: tuple[int, ...]
-    layout: Literal["strided", "panels", "transposed_panels"] = "strided"
+    layout: Literal["strided", "panels", "transposed_panels", "indirect"] = "strided"
+    tables: tuple[Buffer, ...] = ()
 
     def broadcast_to(self, shape: Shape) -> View:
         strides = [0 if dim == 1 else stride for dim, stride in zip(self.shape, self.strides, strict=True)]
@@ -84,6 +89,14 @@ class Panels(NamedTuple):
         if rest:
             yield self.cols - rest, 1, rest, align(rest, self.target.lanes)
 
+    def views(self, matrix: View, packed: Buffer) -> Iterator[tuple[View, View]]:
+        """Matching parts of a strided matrix and of a buffer that holds it in panels."""
+        row, col = matrix.strides
+        for left, count, cols, stride in self.parts():
+            shape = (count, self.rows, cols)
+            plain = View(matrix.buffer, matrix.offset + left * col, shape, (cols * col, row, col))
+            yield plain, View(packed, left * self.rows, shape, (self.rows * stride, stride, 1))
+
     def _pairs(self, matrix: Array, packed: Array) -> Iterator[tuple[Array, Array]]:
         for left, count, cols, stride in self.parts():
             stored = packed.view(np.float32)[left * self.rows :][: count * self.rows * stride]
@@ -105,11 +118,16 @@ class WeightLayout:
     """The place of each parameter in a network's weights. An optimizer's moments lie the same way."""
 
     def __init__(self, parameters: Iterable[Node], nodes: Iterable[Node], target: Target) -> None:
-        self.matrices = {node.inputs[1] for node in nodes if node.op == "matmul" and len(node.inputs[1].shape) == 2}
+        self.matrices = {  # those that products read, whose last axis makes the columns
+            node.inputs[1]
+            for node in nodes
+            if (node.op == "conv" or (node.op == "matmul" and len(node.inputs[1].shape) == 2))
+            and node.inputs[1].op == "parameter"
+        }
         self.places: dict[Node, tuple[Buffer, Panels]] = {}
         self.size = 0
         for parameter in parameters:
-            rows = shapes.length(parameter.shape[0]) if parameter in self.matrices else 1
+            rows = shapes.size(parameter.shape[:-1]) if parameter in self.matrices else 1
             panels = Panels(rows, shapes.size(parameter.shape) // rows, target)
             self.places[parameter] = Buffer("weights", panels.size, self.size), panels
             self.size += align(panels.size, target.alignment)

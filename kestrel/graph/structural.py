@@ -1,14 +1,20 @@
 """The half of the op table that has axes: products, reductions and rearrangements."""
 
+import functools
+import itertools
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from kestrel.graph import shapes
-from kestrel.graph.elementwise import keep, unbroadcast
+from kestrel.graph.elementwise import unbroadcast
 from kestrel.graph.node import OPS, Array, Node, Op, apply
 from kestrel.graph.shapes import Batch, Dim, Shape
+
+PAD_MODES = ("constant", "reflect", "edge", "wrap")
+MAX_PADDED = 2**24  # elements, in the modes that list where each one comes from
 
 
 def _dim(shape: Shape, axis: int) -> Dim:
@@ -30,7 +36,7 @@ def _matmul_shape(a: Shape, b: Shape) -> Shape:
     return shapes.checked_shape((*shapes.broadcast(a[:-2], b[:-2]), a[-2], b[-1]))
 
 
-def _as_rows(x: Node) -> Node:
+def as_rows(x: Node) -> Node:
     """x as a matrix with the same last axis."""
     x = x.moveaxis(x.batch_axis or 0, 0)
     return x.reshape(shapes.merged(x.shape[:-1]), x.shape[-1])
@@ -41,7 +47,7 @@ def _matmul_gradient(g: Node, node: Node, i: int) -> Node:
     if i == 0:
         return unbroadcast(g @ b.moveaxis(-1, -2), a.shape)
     if len(b.shape) == 2 and len(a.shape) > 2 and b.batch_axis is None:  # one long product, not a sum of short ones
-        return _as_rows(a).T @ _as_rows(g)
+        return as_rows(a).T @ as_rows(g)
     return unbroadcast(a.moveaxis(-1, -2) @ g, b.shape)
 
 
@@ -148,9 +154,38 @@ def _taken(axis: int, start: int, count: int, step: int) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, start + step * np.arange(count))
 
 
-def _unslice(x: Array, *, length: int, **where: int) -> Array:
-    result = np.zeros((*x.shape[: where["axis"]], length, *x.shape[where["axis"] + 1 :]))
-    result[_taken(**where)] = x
+def _slice_gradient(g: Node, node: Node, i: int, *, axis: int, start: int, count: int, step: int) -> Node:
+    starts, steps = (shapes.replaced((rest,) * len(g.shape), axis, given) for rest, given in ((0, start), (1, step)))
+    return g.apply("pad", shape=node.inputs[0].shape, starts=starts, steps=steps, value=0.0)
+
+
+def _placements(x: Shape, shape: Shape, starts: Sequence[int], steps: Sequence[int]) -> list[dict[str, Any]]:
+    """The slices of the padded value that hold x."""
+    axes = enumerate(zip(x, shape, starts, steps, strict=True))
+    return [
+        {"axis": axis, "start": start, "count": count, "step": step}
+        for axis, (count, dim, start, step) in axes
+        if (count, start, step) != (dim, 0, 1)
+    ]
+
+
+def _pad_shape(x: Shape, *, shape: Shape, starts: Sequence[int], steps: Sequence[int], value: float) -> Shape:
+    shape = shapes.checked_shape(shape)
+    for where in _placements(x, shape, starts, steps):
+        _slice_shape(shape, **where)
+    float(value)
+    return shape
+
+
+def _pad_gradient(g: Node, node: Node, i: int, *, value: float, **layout: Any) -> Node:
+    for where in _placements(node.inputs[0].shape, **layout):
+        g = g.apply("slice", **where)
+    return g
+
+
+def _pad(x: Array, *, shape: Sequence[int], starts: Sequence[int], steps: Sequence[int], value: float) -> Array:
+    result = np.full(shape, value, x.dtype)
+    result[np.ix_(*(start + step * np.arange(n) for n, start, step in zip(x.shape, starts, steps, strict=True)))] = x
     return result
 
 
@@ -189,33 +224,70 @@ OPS["broadcast"] = Op(
 )
 OPS["slice"] = Op(
     _slice_shape,
-    lambda g, node, i, **where: g.apply("unslice", length=node.inputs[0].shape[where["axis"]], **where),
+    _slice_gradient,
     reference=lambda x, **where: x[_taken(**where)],
     view=True,
     takes=None,
 )
-OPS["unslice"] = Op(  # zeros, with the input where a slice would read
-    lambda x, length, **where: shapes.replaced(x, where["axis"], length), reference=_unslice, internal=True
-)
+OPS["pad"] = Op(_pad_shape, _pad_gradient, reference=_pad)  # `value`, with x where a slice on each axis would read
 OPS["concatenate"] = Op(
     _concatenate_shape, _concatenate_gradient, reference=lambda *parts, axis: np.concatenate(parts, axis), takes=None
 )
 
 
-def _dropout_shape(x: Shape, *, rate: float) -> Shape:
-    if not 0 <= rate < 1:
-        raise ValueError(f"a dropout rate must be at least 0 and below 1, got {rate}")
+def pad(x: Node, margins: Sequence[tuple[int, int]], mode: str = "constant", value: float = 0.0) -> Node:
+    """x with elements before and after it on each axis: `value`, or by NumPy's "reflect", "edge" or "wrap"."""
+    if len(margins) != len(x.shape) or any(margin < 0 for pair in margins for margin in pair):
+        raise ValueError(f"padding for shape {x.shape} must be two counts from 0 up for each axis, got {list(margins)}")
+    if mode not in PAD_MODES:
+        raise ValueError(f"the padding mode must be one of {PAD_MODES}, got {mode!r}")
+    shape = tuple(_fixed_dim(x.shape, i) + sum(pair) if any(pair) else x.shape[i] for i, pair in enumerate(margins))
+    if shape == x.shape:
+        return x
+    if mode == "constant":
+        starts = tuple(before for before, _ in margins)
+        return x.apply("pad", shape=shape, starts=starts, steps=(1,) * len(shape), value=float(value))
+    if shapes.size(shape) > MAX_PADDED:
+        raise ValueError(f"padding {x.shape} to {shape} makes more than {MAX_PADDED:,} elements")
+    for axis, pair in enumerate(margins):
+        if any(pair):
+            x = take(x, np.pad(np.arange(_fixed_dim(x.shape, axis)), pair, cast(Any, mode)).tolist(), axis)
     return x
 
 
-def active_dropout(x: Node, rate: float, stream: int) -> Node:
-    """What dropout is while training. Noise has the batch first, so that a short batch fills the front of it."""
-    axis = x.batch_axis or 0
-    noise = apply("noise", shape=x.moveaxis(axis, 0).shape if axis else x.shape, stream=stream)
-    return keep(x * (1 / (1 - rate)), (noise.moveaxis(0, axis) if axis else noise) - rate)
+def take(x: Node, indices: Sequence[int], axis: int) -> Node:
+    """The entries at these indices, from 0 up. Each evenly spaced run of them is one slice."""
+    parts, first = [], 0
+    while first < len(indices):
+        step = indices[first + 1] - indices[first] if first + 1 < len(indices) else 1
+        end = first + 1
+        while end < len(indices) and indices[end] - indices[end - 1] == step:
+            end += 1
+        part = x.apply("slice", axis=axis, start=indices[first], count=end - first if step else 1, step=step or 1)
+        parts.append(part.broadcast_to(shapes.replaced(x.shape, axis, end - first)))
+        first = end
+    return parts[0] if len(parts) == 1 else apply("concatenate", *parts, axis=axis)
 
 
-OPS["dropout"] = Op(_dropout_shape, lambda g, node, i, rate: g, formula=lambda x, rate: x)
+def _tiles(share: Node) -> tuple[int, int] | None:
+    """The one axis that a share pads with zeros at its ends, and where along it the share starts."""
+    if share.op != "pad" or share.attributes["value"] or set(share.attributes["steps"]) != {1}:
+        return None
+    axes = [axis for axis, dim in enumerate(share.shape) if dim != share.inputs[0].shape[axis]]
+    return (axes[0], share.attributes["starts"][axes[0]]) if len(axes) == 1 else None
+
+
+def add_up(shares: Sequence[Node]) -> Node:
+    """The sum of a value's gradients. Those of slices that tile it are joined instead, which is linear in its size."""
+    tiles = [(*place, share.inputs[0]) for share in shares if (place := _tiles(share))]
+    if 1 < len(tiles) == len(shares):
+        tiles.sort(key=lambda tile: tile[:2])
+        axis = tiles[0][0]
+        edges = [0, *itertools.accumulate(shapes.length(part.shape[axis]) for _, _, part in tiles)]
+        if [tile[:2] for tile in tiles] == [(axis, edge) for edge in edges[:-1]] and edges[-1] == shares[0].shape[axis]:
+            return apply("concatenate", *(part for _, _, part in tiles), axis=axis)
+    return functools.reduce(operator.add, shares)
+
 
 # Values that the executor supplies
 OPS["row_count"] = Op(lambda: (), internal=True)

@@ -4,6 +4,10 @@ cdef enum:
     LINES_AHEAD = 64  # about as many cache misses as a core can have under way
 
 
+cdef inline vec load_lanes(const float *x, int lanes) noexcept nogil:
+    return vload(x) if lanes == LANES else vload_part(x, lanes)
+
+
 cdef inline void exchange_blocks(vec *lines, int span) noexcept nogil:
     cdef int i
     for i in range(LANES):
@@ -47,7 +51,11 @@ cdef void copy_block(Py_ssize_t rows, Py_ssize_t cols, const Strided *out, const
     if to.col == 1 and source.col == 1:
         for i in range(rows):
             copy_row(to.data + i * to.row, source.data + i * source.row, cols)
-    elif to.col == 1 and source.row == 1 and source.col != 0 and rows > 2 and cols > 2:
+    elif to.col == 1 and source.col == 0:
+        for i in range(rows):
+            for j from 0 <= j < cols by LANES:
+                vstore_part(to.data + i * to.row + j, vsplat(source.data[i * source.row]), min(cols - j, LANES))
+    elif to.col == 1 and source.row == 1 and rows > 2 and cols > 2:
         for j from 0 <= j < cols by LANES:
             for i from 0 <= i < rows by LANES:
                 if i + LANES <= rows and j + LANES <= cols:

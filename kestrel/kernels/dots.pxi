@@ -13,9 +13,9 @@ cdef inline void add_terms(vec *sums, int height, const Strided *a, const float 
     cdef vec column
     cdef int i, j
     for i in range(height):
-        rows[i] = vload(a.data + i * a.row + at) if lanes == LANES else vload_part(a.data + i * a.row + at, lanes)
+        rows[i] = load_lanes(a.data + i * a.row + at, lanes)
     for j in range(DOT_COLS):
-        column = vload(columns[j] + at) if lanes == LANES else vload_part(columns[j] + at, lanes)
+        column = load_lanes(columns[j] + at, lanes)
         for i in range(height):
             sums[i * DOT_COLS + j] = vfma(rows[i], column, sums[i * DOT_COLS + j])
 

@@ -53,6 +53,12 @@ cdef inline vec evaluate(Function function, vec x, vec y) noexcept nogil:
         return over_logistic(x, x)
     if function == GELU:
         return vmul(x, vfma(verf(vmul(x, vsplat(0.707106781))), vsplat(0.5), vsplat(0.5)))
+    if function == RELU6:
+        return clamp(x, 0, 6)
+    if function == HARD_SIGMOID:
+        return hard_sigmoid(x)
+    if function == HARD_SWISH:
+        return vmul(x, hard_sigmoid(x))
     if function == TANH_GRADIENT:
         return vmul(x, vsub(one, vmul(y, y)))
     return vmul(x, vmul(y, vsub(one, y)))  # SIGMOID_GRADIENT
@@ -142,6 +148,12 @@ cdef void map_block(Function function, Py_ssize_t rows, Py_ssize_t cols,
         map_with(SILU, rows, cols, out, x, y)
     elif function == GELU:
         map_with(GELU, rows, cols, out, x, y)
+    elif function == RELU6:
+        map_with(RELU6, rows, cols, out, x, y)
+    elif function == HARD_SIGMOID:
+        map_with(HARD_SIGMOID, rows, cols, out, x, y)
+    elif function == HARD_SWISH:
+        map_with(HARD_SWISH, rows, cols, out, x, y)
     elif function == TANH_GRADIENT:
         map_with(TANH_GRADIENT, rows, cols, out, x, y)
     elif function == SIGMOID_GRADIENT:

@@ -26,11 +26,12 @@ include "tile.pxi"
 include "row.pxi"
 include "dots.pxi"
 include "product.pxi"
+include "window.pxi"
 
 cdef Kernels kernels = Kernels(
     lanes=LANES, panel=PANEL, group=GROUP, depth=BLOCK_DEPTH,
     product=product, one_row=one_row, workspace=workspace, worth_skipping=worth_skipping, map=map_block,
     copy=copy_block, gather=gather, reduce=reduce_block, update=update_block, noise=noise, total=total,
-    finite=all_finite, convert=convert,
+    finite=all_finite, convert=convert, window=window_block,
 )
 table = PyCapsule_New(&kernels, NULL, NULL)

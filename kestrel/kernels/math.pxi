@@ -101,6 +101,10 @@ cdef inline vec over_logistic(vec top, vec x) noexcept nogil:
     return vdiv(top, vadd(vsplat(1), vexp(vsub(vsplat(0), x))))
 
 
+cdef inline vec hard_sigmoid(vec x) noexcept nogil:
+    return clamp(vmul(vadd(x, vsplat(3)), vsplat(1.0 / 6)), 0, 1)
+
+
 cdef inline vec vpower(vec x, vec y) noexcept nogil:
     cdef float bases[LANES]
     cdef float exponents[LANES]

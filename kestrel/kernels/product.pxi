@@ -36,7 +36,7 @@ cdef inline bint packs_b(const Product *p) noexcept nogil:
 
 
 cdef inline bint packs_a(const Product *p) noexcept nogil:
-    return p.a.col != 1 and (p.sparse or p.m == 1 or llabs(p.a.col) * p.k > WIDE_SPAN)
+    return p.a_rows == NULL and p.a.col != 1 and (p.sparse or p.m == 1 or llabs(p.a.col) * p.k > WIDE_SPAN)
 
 
 cdef inline Py_ssize_t packed_b_size(const Product *p) noexcept nogil:
@@ -55,8 +55,8 @@ cdef Py_ssize_t workspace(const Product *p) noexcept nogil:
     """An upper bound for this product and for any with smaller m, n or k."""
     cdef Py_ssize_t k = round_up(min(p.k, BLOCK_DEPTH), LINE), m = min(p.m, BLOCK_ROWS)
     cdef Py_ssize_t n = round_up(min(p.n, BLOCK_COLS), LANES)
-    return ((k * n if p.layout != PANELS else 0) + transposed_size(p) + (m * k if p.a.col != 1 else 0)
-            + (m * n if p.update != NULL else 0))
+    return ((k * n if p.layout != PANELS else 0) + transposed_size(p)
+            + (m * k if p.a_rows == NULL and p.a.col != 1 else 0) + (m * n if p.update != NULL else 0))
 
 
 cdef Panels pack_b(const Product *p, Py_ssize_t top, Py_ssize_t k, Py_ssize_t left, Py_ssize_t n,
@@ -122,7 +122,7 @@ cdef inline void sparse_passes(int width, const Strip *whole) noexcept nogil:
 
 cdef inline void multiply(Strip *s, const Panels *b, Py_ssize_t n, Py_ssize_t m, bint sparse) noexcept nogil:
     """Walk a strip across n columns of a product that has m rows in all."""
-    cdef bint by_rows = sparse or m == 1
+    cdef bint by_rows = s.a_rows == NULL and (sparse or m == 1)
     cdef Py_ssize_t cols
     cdef int width
     s.b, s.b_row, s.b_panel = b.full, b.row, b.panel
@@ -138,7 +138,9 @@ cdef inline void multiply(Strip *s, const Panels *b, Py_ssize_t n, Py_ssize_t m,
             s.b, s.b_row = b.tail, b.tail_row
         width = <size_t>(cols + LANES - 1) // LANES
         s.last = cols - (width - 1) * LANES
-        if not by_rows:
+        if s.a_rows != NULL:
+            indirect_strip(width, s)
+        elif not by_rows:
             dense_strip(width, s)
         elif not sparse:
             row_strip(width, s)
@@ -206,7 +208,10 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
             for top from part.top <= top < part.bottom by BLOCK_ROWS:
                 s.m = min(part.bottom - top, BLOCK_ROWS)
                 s.a = a = corner(&p.a, top, front)
-                if packs_a(p):
+                s.a_rows = NULL
+                if p.a_rows != NULL:
+                    s.a_rows, s.a_cols = p.a_rows + top, p.a_cols + front
+                elif packs_a(p):
                     s.a = pack_a(p, &a, s.m, s.k, packed_a)
                 s.c = c = corner(&p.c, top, left) if p.update == NULL else strided(gradient, round_up(n, LANES), 1)
                 s.start = c if front else bias_from(p, left)
@@ -250,7 +255,7 @@ cdef void one_row(const Product *p, bint may_skip_zeros) noexcept nogil:
     cdef Strip s
     cdef Panels b = in_panels(p.b.data, p.k, p.n, 0, 0)
     cdef int i
-    s.m, s.k, s.relu = 1, p.k, p.relu
+    s.m, s.k, s.relu, s.a_rows = 1, p.k, p.relu, NULL
     s.a, s.c, s.start = strided(p.a.data, 0, 1), strided(p.c.data, 0, 1), strided(p.bias, 0, 1)
     multiply(&s, &b, p.n, 1, may_skip_zeros and p.k * p.n >= CACHED_WEIGHTS and worth_skipping(p))
     for i in range(p.stage_count):

@@ -1,6 +1,6 @@
 # What a kernel module offers, and the arguments that its kernels take. Strides count elements.
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 
 
 # Elementwise functions of x, or of x and y. Each has the name of the op that it computes.
@@ -30,6 +30,9 @@ cpdef enum Function:
     ELU
     SILU
     GELU
+    RELU6
+    HARD_SIGMOID
+    HARD_SWISH
     TANH_GRADIENT
     SIGMOID_GRADIENT
 
@@ -49,6 +52,13 @@ cpdef enum Layout:
     STRIDED
     PANELS
     TRANSPOSED_PANELS  # the transpose of B lies in panels
+
+
+# What is done with the k rows of n channels in each of m windows.
+cpdef enum Window:
+    DEPTHWISE  # c = stages(relu(bias + their sum, weighted by b))
+    MAX_POOL
+    MAX_POOL_GRADIENT  # row i of b is added to c, which lies like a, where window i has its first maximum
 
 
 cpdef enum Rule:
@@ -95,6 +105,8 @@ cdef struct Stage:  # c = function(c, y), applied while a finished block is in c
 cdef struct Product:  # c = stages(relu(a b + bias)), or a step of `update` with a b as the gradient
     Py_ssize_t m, n, k
     Strided a, b, c  # c.col is 1
+    const int32_t *a_rows  # or NULL; if not, element (i, j) of a is a.data[a_rows[i] + a_cols[j]], and a.col is 0
+    const int32_t *a_cols
     Layout layout
     const float *bias  # or NULL
     bint relu
@@ -118,6 +130,7 @@ cdef struct Kernels:
     void (*one_row)(const Product *p, bint may_skip_zeros) noexcept nogil
     Py_ssize_t (*workspace)(const Product *p) noexcept nogil  # in floats; reads only shapes, strides and flags
     bint (*worth_skipping)(const Product *p) noexcept nogil
+    void (*window)(Window window, const Product *p) noexcept nogil
     void (*map)(Function function, Py_ssize_t rows, Py_ssize_t cols,
                 const Strided *out, const Strided *x, const Strided *y) noexcept nogil
     void (*copy)(Py_ssize_t rows, Py_ssize_t cols, const Strided *out, const Strided *x) noexcept nogil

@@ -7,6 +7,8 @@ cdef enum:
 cdef struct Strip:  # c = relu(start + a b), for up to a few panels' width of b
     Py_ssize_t m, k
     Strided a
+    const int32_t *a_rows  # as in Product
+    const int32_t *a_cols
     const float *b  # readable in whole vectors
     Py_ssize_t b_row, b_panel  # from one k to the next, and from one panel to the next
     int last  # lanes of the last vector that belong to c
@@ -39,7 +41,8 @@ cdef inline void end_row(vec *sums, int width, const Strip *s, Py_ssize_t i) noe
             vstore_part(c + j * LANES, sums[j], s.last)
 
 
-cdef inline void tiles(int height, int width, const Strip *strip, Py_ssize_t top, Py_ssize_t bottom) noexcept nogil:
+cdef inline void tiles(int height, int width, bint indirect, const Strip *strip, Py_ssize_t top,
+                       Py_ssize_t bottom) noexcept nogil:
     """Rows top to bottom, `height` at a time. Takes height * width + width + 1 registers.
 
     Every sum runs through k in order, so the way that rows are grouped never changes a bit.
@@ -48,20 +51,23 @@ cdef inline void tiles(int height, int width, const Strip *strip, Py_ssize_t top
     cdef vec sums[TALLEST][PANEL_VECTORS]
     cdef vec b[PANEL_VECTORS]
     cdef vec a
+    cdef const float *a_starts[TALLEST]
     cdef const float *a_next
     cdef const float *b_next
     cdef int i, j
-    cdef Py_ssize_t _k
+    cdef Py_ssize_t k
     while top < bottom:
         for i in range(height):
             begin_row(sums[i], width, &s, top + i)
+            if indirect:
+                a_starts[i] = s.a.data + s.a_rows[top + i]
         a_next = s.a.data + top * s.a.row
         b_next = s.b
-        for _k in range(s.k):
+        for k in range(s.k):
             for j in range(width):
                 b[j] = vload(b_next + j * LANES)
             for i in range(height):
-                a = vsplat(a_next[i * s.a.row])
+                a = vsplat(a_starts[i][s.a_cols[k]] if indirect else a_next[i * s.a.row])
                 for j in range(width):
                     sums[i][j] = vfma(a, b[j], sums[i][j])
             a_next += s.a.col
@@ -71,30 +77,39 @@ cdef inline void tiles(int height, int width, const Strip *strip, Py_ssize_t top
         top += height
 
 
-cdef inline void tiles_of_width(int width, const Strip *s) noexcept nogil:
+cdef inline void tiles_of_width(int width, bint indirect, const Strip *s) noexcept nogil:
     """The tallest tiles that fit, then 4, 2 and 1 rows. Two tiles of 4 are quicker than one of 6 and one of 2."""
     cdef int height = min(ACCUMULATORS // width, TALLEST)
     cdef Py_ssize_t top = s.m - s.m % height, bottom
     if height == 6 and top and s.m - top in (2, 3):
         top -= height
-    tiles(height, width, s, 0, top)
+    tiles(height, width, indirect, s, 0, top)
     if height > 4:
         bottom = s.m - (s.m - top) % 4
-        tiles(4, width, s, top, bottom)
+        tiles(4, width, indirect, s, top, bottom)
         top = bottom
     if s.m - top >= 2:
-        tiles(2, width, s, top, top + 2)
+        tiles(2, width, indirect, s, top, top + 2)
         top += 2
-    tiles(1, width, s, top, s.m)
+    tiles(1, width, indirect, s, top, s.m)
+
+
+cdef inline void tiles_of_panel(int width, bint indirect, const Strip *s) noexcept nogil:
+    """One panel, `width` vectors wide."""
+    if width == PANEL_VECTORS:
+        tiles_of_width(PANEL_VECTORS, indirect, s)
+    elif width == 1:
+        tiles_of_width(1, indirect, s)
+    elif PANEL_VECTORS > 2 and width == 2:
+        tiles_of_width(2, indirect, s)
+    elif PANEL_VECTORS > 3:
+        tiles_of_width(3, indirect, s)
 
 
 cdef void dense_strip(int width, const Strip *s) noexcept nogil:
-    """One panel, `width` vectors wide."""
-    if width == PANEL_VECTORS:
-        tiles_of_width(PANEL_VECTORS, s)
-    elif width == 1:
-        tiles_of_width(1, s)
-    elif PANEL_VECTORS > 2 and width == 2:
-        tiles_of_width(2, s)
-    elif PANEL_VECTORS > 3:
-        tiles_of_width(3, s)
+    tiles_of_panel(width, False, s)
+
+
+cdef void indirect_strip(int width, const Strip *s) noexcept nogil:
+    """A convolution: each row of A is a patch of the image, read where it lies."""
+    tiles_of_panel(width, True, s)
