@@ -34,6 +34,16 @@ def tanh(hidden: list[int], seed: int) -> ks.Network:
     return ks.Network([784, *hidden, 10], activation="tanh", output="linear", seed=seed)
 
 
+def cnn(hidden: list[int], seed: int) -> ks.Network:
+    """A convolution and a pooling for each width but the last, which is a dense layer's."""
+    x = ks.Input(784)
+    h = x.reshape(-1, 28, 28, 1)
+    for filters in hidden[:-1]:
+        h = ks.relu(ks.MaxPool2D(2)(ks.Conv2D(filters, 3, init="he")(h)))
+    h = ks.relu(ks.Dense(hidden[-1], init="he")(ks.Dropout(0.25)(ks.Flatten()(h))))
+    return ks.Network.from_graph(x, ks.softmax(ks.Dense(10)(h)), seed=seed)
+
+
 class Recipe(NamedTuple):
     build: Callable[[list[int], int], ks.Network]
     hidden: list[int]
@@ -48,6 +58,7 @@ RECIPES = {
     "mlp": Recipe(mlp, [256], "cross_entropy", "adam-cosine", 3e-3, 128, 10),
     "residual": Recipe(residual, [16, 16], "cross_entropy", "sgd", 0.01, 64, 20),
     "tanh": Recipe(tanh, [32, 16], "sse", "sgd", 0.001, 32, 20),
+    "cnn": Recipe(cnn, [16, 32, 128], "cross_entropy", "adam-cosine", 3e-3, 64, 8),
 }
 OPTIMIZERS: dict[str, Callable[[Recipe], ks.SGD | ks.Adam]] = {
     "sgd": lambda recipe: ks.SGD(recipe.rate),

@@ -46,14 +46,15 @@ def _batch_norm(
     return x * factor + (shift - mean * factor)
 
 
-def _batch_norm_gradient(g: Node, node: Node, i: int, **attributes: float) -> Node | None:
+def _batch_norm_gradient(g: Node, node: Node, i: int, **attributes: float) -> Node:
     x, scale, _, mean, _ = node.inputs
-    if i > 2:  # the statistics are measured, not learned
-        return None
+    inverse, others = _inverse_deviation(node), list(range(len(x.shape) - 1))
     if i == 0:
-        return g * (scale * _inverse_deviation(node))
-    others = list(range(len(x.shape) - 1))
-    return g.sum(others) if i == 2 else (g * (x - mean)).sum(others) * _inverse_deviation(node)
+        return g * (scale * inverse)
+    if i in (2, 3):
+        return g.sum(others) if i == 2 else -g.sum(others) * scale * inverse
+    by_scale = (g * (x - mean)).sum(others) * inverse
+    return by_scale if i == 1 else by_scale * scale * inverse * inverse * -0.5
 
 
 OPS["dropout"] = Op(_dropout_shape, lambda g, node, i, rate: g, formula=lambda x, rate: x)
