@@ -58,7 +58,7 @@ RECIPES = {
     "mlp": Recipe(mlp, [256], "cross_entropy", "adam-cosine", 3e-3, 128, 10),
     "residual": Recipe(residual, [16, 16], "cross_entropy", "sgd", 0.01, 64, 20),
     "tanh": Recipe(tanh, [32, 16], "sse", "sgd", 0.001, 32, 20),
-    "cnn": Recipe(cnn, [16, 32, 128], "cross_entropy", "adam-cosine", 3e-3, 64, 8),
+    "cnn": Recipe(cnn, [16, 32, 128], "cross_entropy", "adam-cosine", 3e-3, 64, 5),
 }
 OPTIMIZERS: dict[str, Callable[[Recipe], ks.SGD | ks.Adam]] = {
     "sgd": lambda recipe: ks.SGD(recipe.rate),
