@@ -22,6 +22,7 @@ from kestrel.layers import Activation, Ends
 from kestrel.losses import Loss
 from kestrel.model import Model
 from kestrel.optimizers import Optimizer
+from kestrel.stream import Stream
 from kestrel.summary import Summary, summarise
 
 Data: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
@@ -90,6 +91,18 @@ class Network(Executor):
         >>> workers = [net.context() for _ in range(4)]
         """
         return self._of(self._model, Arena(self._model.code.program_bytes(self._model.slots)))
+
+    def stream(self, state: Mapping[str, str]) -> Stream:
+        """Runs the network a frame at a time. `state` names, for each output that is state, the input that it feeds.
+
+        >>> import kestrel as ks
+        >>> x, h = ks.Input(3, "frame"), ks.Input(8, "h")
+        >>> y, new_h = ks.GRU(8).with_state(x, h)
+        >>> net = Network.from_graph([x, h], {"y": ks.Dense(1)(y), "new_h": new_h}, seed=0)
+        >>> net.stream({"new_h": "h"}).step([1, 2, 3]).shape
+        (1,)
+        """
+        return Stream(self, self._model.graph, state)
 
     @property
     def arena(self) -> Arena:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -13,13 +12,13 @@ import numpy as np
 from kestrel import losses
 from kestrel.core.feed import Domain, Feed
 from kestrel.core.score import Tally
-from kestrel.graph import compiler, passes, shapes
+from kestrel.graph import compiler, shapes
 from kestrel.graph.autodiff import backpropagate
 from kestrel.graph.model import Graph, mixes_rows
+from kestrel.graph.modes import for_training
 from kestrel.graph.node import Node, apply, topological_order
 from kestrel.graph.plan import Roots
 from kestrel.graph.storage import Target, WeightLayout
-from kestrel.graph.structural import active_dropout
 from kestrel.losses import Loss
 
 
@@ -40,15 +39,6 @@ class Task(NamedTuple):
     parameters: tuple[str, ...] = ()  # to differentiate
     finite_difference: bool = False
     clip_norm: float | None = None
-
-
-def _with_dropout(outputs: Sequence[Node]) -> list[Node]:
-    streams = itertools.count()
-
-    def rule(node: Node, _: Node) -> Node:
-        return active_dropout(node.inputs[0], node.attributes["rate"], next(streams)) if node.op == "dropout" else node
-
-    return passes.rewrite(outputs, rule)
 
 
 def _class_weights(weights: tuple[float, ...], loss: Loss, output: Node, target: Node) -> Node:
@@ -79,15 +69,16 @@ def _adds_up(cost: Node) -> bool:
 class Costs:
     """The inputs that an objective needs, in the order that `arrange` gives their arrays, and its cost terms."""
 
-    def __init__(self, graph: Graph, objective: Objective, training: bool = False) -> None:
+    def __init__(self, graph: Graph, objective: Objective, trained: Sequence[Node] = ()) -> None:
         several = len(graph.inputs) > 1
         self.inputs = {f"x[{name!r}]" if several else "x": node for name, node in graph.inputs.items()}
         self.domains = [Domain.REAL] * len(self.inputs)
         self.terms: list[tuple[Tally, Node]] = []
         self.hits: Node | None = None
         outputs = [graph.outputs[name] for name, _ in objective.losses]
+        outputs, self.assignments = for_training(outputs, set(trained)) if trained else (outputs, [])
         row_weight = Node("input", (), {}, (shapes.BATCH,))
-        for (name, loss), output in zip(objective.losses, _with_dropout(outputs) if training else outputs, strict=True):
+        for (name, loss), output in zip(objective.losses, outputs, strict=True):
             if output.dtype != "float32":
                 raise ValueError(f"output {name!r} holds {output.dtype}, which has no gradient; name another in y")
             target = Node("input", (), {}, output.shape)
@@ -139,9 +130,9 @@ class Planned:
     """The code for a task, and where in its scratch the costs and gradients lie."""
 
     def __init__(self, graph: Graph, layout: WeightLayout, target: Target, task: Task) -> None:
-        costs = Costs(graph, task.objective, training=task.kind == "train")
-        terms = [*costs.terms, (Tally.HITS, costs.hits)] if task.kind == "score" and costs.hits else costs.terms
         parameters = [graph.parameters[name] for name in task.parameters]
+        costs = Costs(graph, task.objective, parameters if task.kind == "train" else ())
+        terms = [*costs.terms, (Tally.HITS, costs.hits)] if task.kind == "score" and costs.hits else costs.terms
         if task.finite_difference:
             gradients = [Node("slot", (), {}, parameter.shape) for parameter in parameters]
         else:
@@ -154,7 +145,7 @@ class Planned:
                 for parameter, gradient in zip(parameters, applied, strict=True)
             ][::-1]
         kept = gradients if task.finite_difference or task.kind == "gradients" else []
-        roots = Roots((), [node for _, node in terms], kept, updates)
+        roots = Roots((), [node for _, node in terms], kept, updates + costs.assignments)
         self.plan = compiler.make_plan(costs.inputs, (), roots, layout, target, task.rows)
         self.code = compiler.make_code(self.plan)
         self.adds_up = all(_adds_up(cost) for _, cost in costs.terms)

@@ -1,6 +1,6 @@
 """A network as a table."""
 
-from kestrel.graph import shapes
+from kestrel.graph import passes, shapes
 from kestrel.graph.node import OPS, Node
 from kestrel.model import Model
 
@@ -14,25 +14,41 @@ class Summary(str):
         return str(self)
 
 
-def summarise(model: Model, arena_bytes: int) -> Summary:
+def _layer_rows(model: Model) -> list[list[str]]:
+    """A row for each layer and for each op between layers; but not for those ops if they include unrolled steps."""
     graph = model.graph
-    layer_of = {graph.parameters[name]: layer for layer, names in graph.layers.items() for name in names}
-    rows = {name: [name, "input", str(node.shape), ""] for name, node in graph.inputs.items()}
-    table = [["Layer", "Op", "Shape", "Parameters"], *rows.values()]
-    shown: set[str] = set()
+    layers = graph.layers
+    recurrent = {layer for layer in layers if f"{layer}.recurrent" in graph.parameters}
+    layer_of = {
+        graph.parameters[name]: layer
+        for layer, names in layers.items()
+        for name in names
+        if "recurrent" not in name.rpartition(".")[2]
+    }
     output_names: dict[Node, str] = {node: name for name, node in graph.outputs.items()}
+    rows: list[list[str]] = []
+    shown: set[str] = set()
     for node in graph.nodes:
-        layer = next((layer_of[source] for source in node.inputs if source in layer_of), None)
         if not node.inputs or (OPS[node.op].view and node not in output_names):
             continue
-        if layer is None:
-            table.append([output_names.get(node, ""), node.op, str(node.shape), ""])
-        elif node.op != "add" or layer not in shown:  # a bias belongs to the row of its layer
-            names = graph.layers[layer]
-            count = f"{sum(shapes.size(graph.parameters[name].shape) for name in names):,}"
-            note = "shared" if layer in shown else f"frozen {count}" if model.frozen.issuperset(names) else count
-            table.append([layer, "dense" if node.op == "matmul" else node.op, str(node.shape), note])
+        layer = next((layer_of[x] for x in map(passes.source_of, node.inputs) if x in layer_of), None)
+        if layer is None and (node in output_names or not recurrent):
+            rows.append([output_names.get(node, ""), node.op, str(node.shape), ""])
+        elif layer is not None and (layer not in shown or (node.op != "add" and layer not in recurrent)):
+            count = f"{sum(shapes.size(graph.parameters[name].shape) for name in layers[layer]):,}"
+            note = (
+                "shared" if layer in shown else f"frozen {count}" if model.frozen.issuperset(layers[layer]) else count
+            )
+            op = "recurrent" if layer in recurrent else "dense" if node.op == "matmul" else node.op
+            rows.append([layer, op, "" if layer in recurrent else str(node.shape), note])
             shown.add(layer)
+    return rows
+
+
+def summarise(model: Model, arena_bytes: int) -> Summary:
+    graph = model.graph
+    inputs = [[name, "input", str(node.shape), ""] for name, node in graph.inputs.items()]
+    table = [["Layer", "Op", "Shape", "Parameters"], *inputs, *_layer_rows(model)]
     widths = [max(len(row[i]) for row in table) for i in range(4)]
     lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]).rstrip() for row in table]
     lines.insert(1, "-" * len(lines[0]))

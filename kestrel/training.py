@@ -117,7 +117,8 @@ def _checked_seed(seed: int | None) -> int | None:
 
 
 def _training(model: Model, run: Run, objective: Objective, rows: int, gradient: str) -> Planned:
-    trained = tuple(name for name in model.graph.parameters if name not in model.frozen)
+    fixed = model.frozen | model.graph.statistics
+    trained = tuple(name for name in model.graph.parameters if name not in fixed)
     if not trained:
         raise ValueError("there is nothing to train: the network has no layers, or all of them are frozen")
     finite_difference = checks.choice(gradient, "gradient", GRADIENTS)

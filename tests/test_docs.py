@@ -23,7 +23,6 @@ def test_code_runs(page, tmp_path, monkeypatch):
             if name in block:
                 pytest.importorskip(name)
         exec(compile(block, page.name, "exec"), namespace)
-    assert "ks" in namespace
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

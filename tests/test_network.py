@@ -90,7 +90,10 @@ X = ks.Input(4)
         (lambda: ks.Network([4, 2]).freeze("first"), r"no layer 'first'.*\['dense0'\]"),
         (lambda: ks.Network([4, 2]).freeze(["dense0"]), "no layer"),
         (lambda: ks.Dense(2)(np.ones(3)), "takes an Input"),
-        (lambda: [layer(x) for layer in [ks.Dense(2)] for x in (X, ks.Input(5))], "4 features, and now on 5"),
+        (
+            lambda: [layer(x) for layer in [ks.Dense(2)] for x in (X, ks.Input(5))],
+            r"weight is \(4, 2\), and now must be \(5, 2\)",
+        ),
         (lambda: ks.Network.from_graph(X, X + ks.Input(4)), "not among the network's inputs"),
         (lambda: ks.Network.from_graph(X, X - X.mean(0)), "mixes the rows"),
         (lambda: ks.Network.from_graph(X, ks.Dense(2, name="a")(ks.Dense(2, name="a")(X))), "2 layers are named 'a'"),

@@ -57,7 +57,11 @@ def test_a_refused_frame_leaves_the_state(nets, x):
 
 @pytest.mark.parametrize(
     ("state", "message"),
-    [({"h": "new_h"}, "each key of state"), ({"y": "h"}, "cannot feed"), ({"new_h": "h", "new_c": "h"}, "at most once")],
+    [
+        ({"h": "new_h"}, "each key of state"),
+        ({"y": "h"}, "cannot feed"),
+        ({"new_h": "h", "new_c": "h"}, "at most once"),
+    ],
 )
 def test_wrong_links_are_refused(nets, state, message):
     with pytest.raises(ValueError, match=message):

@@ -45,7 +45,8 @@ cdef inline void run_tile(Program program, const Call *call, Py_ssize_t tile, in
         else:
             read_rows(machine.kernels, array, first, min(machine.rows, array.count),
                       <float *>machine.bases[<int>PORTS + i])
-    execute(program.code.instructions, program.code.instructions + program.code.count, &machine)
+    execute(program.code.instructions + program.code.prepare_end,
+            program.code.instructions + program.code.count, &machine)
     for i in range(inputs, ports):
         array = &call.arrays[i]
         if not array.direct and (last or program.code.ports[i].batch_axis >= 0):
@@ -71,10 +72,22 @@ cdef void run_tiles(Program program, Call *call) noexcept nogil:
     leave_float_mode(mode)
 
 
+cdef void prepare(Program program) noexcept nogil:
+    """Work out again what depends on the weights alone."""
+    cdef Machine machine
+    cdef uint64_t mode = enter_float_mode()
+    program.start(&machine, 0, 1)
+    machine.rows, program.prepared_at = 1, program.weights.lock.writes
+    execute(program.code.instructions, program.code.instructions + program.code.prepare_end, &machine)
+    leave_float_mode(mode)
+
+
 cdef inline void forward(Program program, const Rows *arrays, Py_ssize_t count, bint staged) noexcept:
     cdef Call call = Call(<PyObject *>program, arrays, 1 if count < 0 else count, 1, staged)
     cdef uint64_t mode
     program.enter()
+    if program.code.prepare_end and program.prepared_at != program.weights.lock.writes:
+        prepare(program)
     if program.code.row_work * max(call.count, <Py_ssize_t>STREAMED_ROWS) >= LONG_WORK:
         with nogil:
             run_tiles(program, &call)

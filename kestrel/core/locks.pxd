@@ -11,6 +11,7 @@ cdef class Lock:
     cdef int64_t handovers  # times that a waiter has got it
     cdef PyThread_type_lock baton  # held except while the lock passes to a waiter
     cdef int64_t readers, writing
+    cdef int64_t writes  # that have ended
     cdef object __weakref__
 
     cdef void wait(self) noexcept nogil

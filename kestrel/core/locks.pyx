@@ -66,6 +66,7 @@ cdef class Lock:
         cdef int tries = 0
         cdef int64_t before = shared_load(&self.handovers)
         cdef bint awaited = self.contended()
+        self.writes += 1
         shared_swap(&self.writing, 0)
         self.release()
         while awaited and shared_load(&self.handovers) == before:

@@ -9,6 +9,7 @@ from kestrel.core.arena import Arena, Piece
 
 MAX_PORTS: Final[int]
 OPERANDS: Final[int]
+TABLES: Final[int]
 
 class Kind(IntEnum):
     MAP = 0
@@ -17,8 +18,9 @@ class Kind(IntEnum):
     PRODUCT = 3
     LEARN = 4
     UPDATE = 5
-    NOISE = 6
-    ROW_COUNT = 7
+    WINDOW = 6
+    NOISE = 7
+    ROW_COUNT = 8
 
 class Base(IntEnum):
     NOWHERE = 0

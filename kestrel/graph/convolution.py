@@ -41,7 +41,7 @@ def _windows_shape(x: Shape, kernel: Ints, stride: Ints, dilation: Ints) -> Shap
 
 def _windows(x: Array, kernel: Sequence[int], stride: Ints, dilation: Ints) -> Array:
     """Shaped (batch, *windows, taps, channels)."""
-    every = sliding_window_view(x, _spans(kernel, dilation), tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
+    every = sliding_window_view(x, _spans(kernel, dilation), tuple(range(1, x.ndim - 1)))
     taken = every[:, *(slice(None, None, s) for s in stride), :, *(slice(None, None, d) for d in dilation)]
     return np.swapaxes(taken.reshape(*taken.shape[: x.ndim], math.prod(kernel)), -1, -2)
 

@@ -104,7 +104,7 @@ def _product(step: Step) -> Instruction:
         operands[slot] = operands[slot] if operand else operands[0]  # a function of x alone is given x for y
     if a.tables:
         operands += [(int(Base.NOWHERE), 0, 0, 0)] * (TABLES - len(operands))
-        operands += [(int(Base.CONSTANTS), table.offset, 0, 0) for table in a.tables]
+        operands += [(int(Base.CONSTANTS), table.offset, row, 0) for table, row in zip(a.tables, (1, 0), strict=True)]
     return instruction._replace(
         extents=[*instruction.extents, _extent(a.shape[-1])],
         stages=[Function[op.upper()] for op, _ in stages],

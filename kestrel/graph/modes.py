@@ -36,7 +36,7 @@ def _batch_norm_shape(
 
 
 def _inverse_deviation(node: Node) -> Node:
-    return 1 / (node.inputs[4] + node.attributes["epsilon"]).apply("sqrt")
+    return 1 / (node.inputs[4] + float(node.attributes["epsilon"])).apply("sqrt")
 
 
 def _batch_norm(
@@ -74,7 +74,7 @@ def _normalised_by_batch(node: Node, assignments: list[Node]) -> Node:
     momentum = node.attributes["momentum"]
     for running, measured in ((running_mean, mean), (running_variance, unbiased)):
         assignments.append(Node("assign", (running, running * (1 - momentum) + measured * momentum), {}, ()))
-    return centred * (scale / (variance + node.attributes["epsilon"]).apply("sqrt")) + shift
+    return centred * (scale / (variance + float(node.attributes["epsilon"])).apply("sqrt")) + shift
 
 
 def for_training(outputs: Sequence[Node], trained: Container[Node]) -> tuple[list[Node], list[Node]]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kestrel.graph import passes, shapes
-from kestrel.graph.node import OPS, Node, apply
+from kestrel.graph.node import OPS, Node, apply, topological_order
 
 ONE_AXIS = ("concatenate", "slice", "sum", "max")
 
@@ -22,7 +22,9 @@ def _transposed(x: Node, axes: Sequence[int]) -> Node:
 def _sink(node: Node, _: Node) -> Node:
     if node.op == "transpose":
         return _transposed(node.inputs[0], node.attributes["axes"])
-    if node.op not in OPS or not (OPS[node.op].elementwise or node.op in (*ONE_AXIS, "pad", "dropout")):
+    if node.op not in OPS or not (
+        OPS[node.op].elementwise or node.op in (*ONE_AXIS, "pad", "dropout", "quantize", "dequantize")
+    ):
         return node
     whole = [x for x in node.inputs if x.op == "transpose" and (x.shape == node.shape or not OPS[node.op].elementwise)]
     if not whole:
@@ -39,4 +41,6 @@ def _sink(node: Node, _: Node) -> Node:
 
 
 def sink_transposes(roots: Sequence[Node]) -> list[Node]:
-    return passes.rewrite(roots, _sink)
+    """A graph with no windows is left alone: its transposes are views, and at an output one would cost a copy."""
+    windowed = any(node.op in ("conv", "depthwise", "max_pool") for node in topological_order(roots))
+    return passes.rewrite(roots, _sink) if windowed else list(roots)

@@ -29,8 +29,11 @@ class Function(IntEnum):
     ELU = 22
     SILU = 23
     GELU = 24
-    TANH_GRADIENT = 25
-    SIGMOID_GRADIENT = 26
+    RELU6 = 25
+    HARD_SIGMOID = 26
+    HARD_SWISH = 27
+    TANH_GRADIENT = 28
+    SIGMOID_GRADIENT = 29
 
 class Reduction(IntEnum):
     SUM = 0
@@ -43,6 +46,11 @@ class Layout(IntEnum):
     STRIDED = 0
     PANELS = 1
     TRANSPOSED_PANELS = 2
+
+class Window(IntEnum):
+    DEPTHWISE = 0
+    MAX_POOL = 1
+    MAX_POOL_GRADIENT = 2
 
 class Rule(IntEnum):
     DESCENT = 0

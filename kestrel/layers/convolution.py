@@ -1,4 +1,4 @@
-"""Convolution, pooling and padding. Channels come last: (batch, length, channels) or (batch, height, width, channels)."""
+"""Convolution, pooling and padding. Channels come last, after the batch and the axes of space."""
 
 from collections.abc import Sequence
 from typing import ClassVar, TypeAlias

@@ -53,6 +53,8 @@ def every_op():
                 h = inside.apply(name) + h
             except ValueError:
                 h = inside.apply(name, 0.5) + h
+    line = ks.Conv1D(2, 3, padding="same", groups=2)(ks.Conv1D(2, 3, padding="same")(h.reshape(-1, 4, 1)))
+    h = ks.Flatten()(ks.MaxPool1D(2)(ks.BatchNorm()(line)))
     h = ks.dropout(ks.concatenate([h[:, ::-2], h.sum(1, keepdims=True), h.max(1, keepdims=True)]), 0.1)
     h = ks.softmax(h.reshape(-1, 2, 2).transpose(0, 2, 1)) + ks.log_softmax(state[0].broadcast_to((2, 2)))
     index = h.apply("argmax")
@@ -312,7 +314,8 @@ def test_bad_attributes_and_inputs_of_every_op_are_refused(path):
         right = dict(node)
         changes = [{"inputs": []}, {"inputs": node["inputs"] * 2}, {"attributes": node["attributes"] | {"more": 1}}]
         for name in node["attributes"]:
-            changes += [{"attributes": node["attributes"] | {name: value}} for value in nonsense]
+            wrong = nonsense[4:] if name in ("value", "epsilon", "scale") else nonsense  # those take real numbers
+            changes += [{"attributes": node["attributes"] | {name: value}} for value in wrong]
             changes += [{"attributes": {key: value for key, value in node["attributes"].items() if key != name}}]
         for change in changes:
             node.update(right | change)

@@ -34,6 +34,19 @@ def along(theirs, **options):
     return [case(lambda x, axis=axis: theirs(x, axis, True), X, axis=axis, **options) for axis in range(len(X))]
 
 
+def depthwise(x, w):
+    return F.conv1d(x.mT, w.T[:, None], stride=2, groups=19).mT
+
+
+def max_pool(x):
+    return F.max_pool1d(x.mT, 2).mT
+
+
+def pulled(function, at, gradient):
+    return torch.autograd.functional.vjp(function, at, gradient)[1].detach()
+
+
+STRIDE = {"stride": (2,), "dilation": (1,)}
 CASES = {
     "add": binary(torch.add),
     "subtract": binary(torch.sub),
@@ -81,7 +94,28 @@ CASES = {
     "transpose": [case(lambda x: x.permute(2, 0, 1), X, axes=(2, 0, 1))],
     "broadcast": [case(lambda x: x.expand(X), COLUMN, shape=X)],
     "slice": [case(lambda x: x[..., [17, 12, 7]], X, axis=2, start=17, count=3, step=-5)],
-    "unslice": [case(lambda x: F.pad(x, (2, 1)).detach(), X, length=22, axis=2, start=2, count=19, step=1)],
+    "pad": [case(lambda x: F.pad(x, (2, 1), value=3), X, shape=(3, 5, 22), starts=(0, 0, 2), steps=(1, 1, 1), value=3)],
+    "relu6": unary(F.relu6, prepare=lambda x: np.round(4 * x)),
+    "hard_sigmoid": unary(F.hardsigmoid, prepare=lambda x: 3 * x),
+    "hard_swish": unary(F.hardswish, prepare=lambda x: 3 * x),
+    "conv": [case(lambda x, w: F.conv1d(x.mT, w.permute(2, 1, 0), stride=2).mT, X, (2, 19, 4), **STRIDE)],
+    "depthwise": [case(depthwise, X, (2, 19), **STRIDE)],
+    "max_pool": [case(max_pool, X, prepare=np.round, kernel=(2,), **STRIDE)],
+    "patches": [case(lambda x: x.unfold(1, 2, 2).mT.flatten(2).detach(), X, kernel=(2,), **STRIDE)],
+    "depthwise_gradient": [
+        case(lambda x, g: pulled(lambda w: depthwise(x, w), x[0, :2], g), X, (3, 2, 19), kernel=(2,), **STRIDE)
+    ],
+    "max_pool_gradient": [case(lambda x, g: pulled(max_pool, x, g), X, (3, 2, 19), kernel=(2,), **STRIDE)],
+    "batch_norm": [
+        case(
+            lambda x, a, b, m, v: (x - m) / (v + 0.1).sqrt() * a + b,
+            X,
+            *[ROW] * 4,
+            prepare=positive,
+            epsilon=0.1,
+            momentum=0.1,
+        )
+    ],
     "concatenate": [case(lambda *parts: torch.cat(parts, 1), X, (3, 1, 19), X, axis=1)],
     "dropout": [case(lambda x: F.dropout(x, 0.5, training=False), X, rate=0.5)],
 }

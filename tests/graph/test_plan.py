@@ -80,11 +80,12 @@ def test_training_fuses_slopes_and_updates_and_sends_no_gradient_to_the_input():
     [
         ([], [], []),
         ([64, 64, 64, 64], [(0, 1), (1, 2), (2, 3), (3, 4)], [0, 64, 0, 64]),
-        ([1, 200, 65], [(0, 0)] * 3, [384, 0, 256]),
-        ([256, 128, 64, 64, 64], [(0, 0), (0, 1), (1, 1), (1, 1), (0, 1)], [0, 256, 0, 64, 384]),
+        ([1, 200, 65], [(0, 0)] * 3, [0, 192, 64]),
+        ([256, 128, 64, 64, 64], [(0, 0), (0, 1), (1, 1), (1, 1), (0, 1)], [0, 320, 0, 64, 256]),
+        ([192, 128, 128, 192], [(0, 1), (1, 2), (2, 3), (3, 4)], [0, 192, 0, 128]),
     ],
 )
-def test_buffers_go_largest_first_into_the_lowest_gap(sizes, lifetimes, offsets):
+def test_buffers_fill_the_least_room_from_both_ends(sizes, lifetimes, offsets):
     assert place(sizes, lifetimes, 64) == offsets
 
 
@@ -98,6 +99,22 @@ def test_buffers_alive_together_never_overlap(buffers, alignment):
     offsets = place(sizes, lifetimes, alignment)
     assert not clashes(sizes, lifetimes, offsets)
     assert all(offset % alignment == 0 for offset in offsets)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_chain_of_layers_takes_little_more_than_is_alive_at_one_step(seed):
+    rng = np.random.default_rng(seed)
+    h = x = ks.Input((32, 32, 3))
+    for _ in range(rng.integers(2, 9)):
+        size, filters = int(rng.choice([1, 3, 5])), int(rng.integers(1, 64))
+        convolution = ks.Conv2D(filters, size, int(rng.integers(1, 3)), "same")
+        h = ks.relu(convolution(h)) if rng.random() < 0.7 else ks.MaxPool2D(2, padding="same")(h)
+    plan = plan_of(x, ks.softmax(ks.Dense(10)(ks.Flatten()(h))))
+    alive = [
+        sum(buffer.size for buffer, (first, last) in plan.lifetimes.items() if first <= step <= last)
+        for step in range(len(plan.steps))
+    ]
+    assert plan.scratch_bytes <= 1.1 * max(alive)
 
 
 def test_a_chain_of_any_depth_takes_two_buffers():

@@ -46,12 +46,18 @@ def test_convolution_matches_pytorch(isa, seed, kind):
     kernel, stride, dilation = draw(rng, rank, 1, 3), draw(rng, rank, 1, 2 + seed // 9), draw(rng, rank, 1, 2)
     margins = [tuple(draw(rng, 2, 0, 2)) for _ in range(rank)]
     groups = {"plain": 1, "grouped": int(rng.integers(2, 4)), "depthwise": int(rng.choice([2, 7, 16, 35]))}[kind]
-    channels, filters = (1, int(rng.integers(1, 3))) if kind == "depthwise" else rng.choice([1, 3, 8, 17, 70], 2).tolist()
-    layer = (ks.Conv1D, ks.Conv2D)[rank - 1](filters * groups, kernel, stride, margins, dilation=dilation, groups=groups)
+    channels, filters = (
+        (1, int(rng.integers(1, 3))) if kind == "depthwise" else rng.choice([1, 3, 8, 17, 70], 2).tolist()
+    )
+    layer = (ks.Conv1D, ks.Conv2D)[rank - 1](
+        filters * groups, kernel, stride, margins, dilation=dilation, groups=groups
+    )
 
     def oracle(x, weight, bias):
         weight = weight.permute(-1, -2, *range(rank)).clone(memory_format=torch.contiguous_format)
-        y = (F.conv1d, F.conv2d)[rank - 1](zero_padded(channels_first(x), margins), weight, bias, stride, 0, dilation, groups)
+        y = (F.conv1d, F.conv2d)[rank - 1](
+            zero_padded(channels_first(x), margins), weight, bias, stride, 0, dilation, groups
+        )
         return y.movedim(1, -1).relu()
 
     compare(rng, (*draw(rng, rank, 5, 11), channels * groups), lambda x: ks.relu(layer(x)), oracle)
@@ -66,19 +72,27 @@ def test_pooling_matches_pytorch(isa, seed, average):
     padding = [int(rng.integers(0, size // 2 + 1)) for size in kernel]
     dilation = [1] * rank if average else draw(rng, rank, 1, 2)
     kinds = [(ks.MaxPool1D, ks.MaxPool2D), (ks.AveragePool1D, ks.AveragePool2D)]
-    layer = kinds[average][rank - 1](kernel, stride, padding, dilation=dilation, ceil_mode=ceil_mode, count_padding=count_padding)
+    layer = kinds[average][rank - 1](
+        kernel, stride, padding, dilation=dilation, ceil_mode=ceil_mode, count_padding=count_padding
+    )
 
     def oracle(x):
         if average:
-            y = (F.avg_pool1d, F.avg_pool2d)[rank - 1](channels_first(x), kernel, stride, padding, ceil_mode, count_padding)
+            y = (F.avg_pool1d, F.avg_pool2d)[rank - 1](
+                channels_first(x), kernel, stride, padding, ceil_mode, count_padding
+            )
         else:
-            y = (F.max_pool1d, F.max_pool2d)[rank - 1](channels_first(x), kernel, stride, padding, dilation, ceil_mode=ceil_mode)
+            y = (F.max_pool1d, F.max_pool2d)[rank - 1](
+                channels_first(x), kernel, stride, padding, dilation, ceil_mode=ceil_mode
+            )
         return y.movedim(1, -1)
 
     compare(rng, (*draw(rng, rank, 7, 12), int(rng.choice([1, 5, 16, 37]))), layer, oracle)
 
 
-@pytest.mark.parametrize(("mode", "theirs"), [("constant",) * 2, ("reflect",) * 2, ("edge", "replicate"), ("wrap", "circular")])
+@pytest.mark.parametrize(
+    ("mode", "theirs"), [("constant",) * 2, ("reflect",) * 2, ("edge", "replicate"), ("wrap", "circular")]
+)
 def test_padding_modes_match_pytorch(isa, mode, theirs):
     value = 1.5 * (mode == "constant")
     compare(
@@ -149,7 +163,10 @@ def test_batch_norm_trains_and_predicts_as_in_pytorch(isa):
 def test_batch_norm_is_folded_into_the_weights_for_inference():
     plan = normalised()._model.plan
     forward = plan.steps[plan.prepare_end :]
-    assert [(step.op, step.attributes["stages"]) for step in forward] == [("product", (("relu", False),)), ("product", ())]
+    assert [(step.op, step.attributes["stages"]) for step in forward] == [
+        ("product", (("relu", False),)),
+        ("product", ()),
+    ]
 
 
 def test_a_frozen_batch_norm_keeps_its_statistics():

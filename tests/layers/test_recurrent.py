@@ -20,7 +20,10 @@ def their_parameters(kind, weights, bidirectional):
     parameters = {}
     for first, suffix in zip(range(0, len(weights), each), ["_l0", "_l0_reverse"], strict=False):
         ours = [*weights[first : first + each], torch.zeros_like(weights[first + 2])]
-        parameters |= {n + suffix: reordered(w) for n, w in zip(["weight_ih", "weight_hh", "bias_ih", "bias_hh"], ours, strict=False)}
+        parameters |= {
+            n + suffix: reordered(w)
+            for n, w in zip(["weight_ih", "weight_hh", "bias_ih", "bias_hh"], ours, strict=False)
+        }
     return parameters
 
 
