@@ -12,18 +12,21 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-BIT_FLAGS = ["-mbmi", "-mbmi2", "-mpopcnt"]
+X86, ARM = ("x86_64", "amd64"), ("aarch64", "arm64")
+AVX2_FLAGS = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mpopcnt"]
+AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 
-# For each kernel module: the processors that it is built for, and its flags for GCC or Clang and for MSVC.
-# kestrel/kernels/cpu.h checks for every feature that these flags allow.
+# For each kernel module: the processors that it is built for, the shim's macros, and its flags for GCC or Clang and
+# for MSVC. kestrel/kernels/cpu.h checks for every feature that these flags allow.
 INSTRUCTION_SETS = {
-    "avx2": (("x86_64", "amd64"), ["-mavx2", "-mfma", *BIT_FLAGS], ["/arch:AVX2"]),
-    "avx512": (
-        ("x86_64", "amd64"),
-        ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", *BIT_FLAGS],
-        ["/arch:AVX512"],
-    ),
-    "neon": (("aarch64", "arm64"), [], []),
+    "avx2": (X86, ["KS_AVX2"], AVX2_FLAGS, ["/arch:AVX2"]),
+    "avx512": (X86, ["KS_AVX512"], AVX512_FLAGS, ["/arch:AVX512"]),
+    "neon": (ARM, ["KS_NEON"], [], []),
+    "integer_avx2": (X86, ["KS_AVX2"], AVX2_FLAGS, ["/arch:AVX2"]),
+    "integer_avxvnni": (X86, ["KS_AVX2", "KS_DOT"], [*AVX2_FLAGS, "-mavxvnni"], ["/arch:AVX2"]),
+    "integer_avx512vnni": (X86, ["KS_AVX512"], [*AVX512_FLAGS, "-mavx512vnni"], ["/arch:AVX512"]),
+    "integer_neon": (ARM, ["KS_NEON"], [], []),
+    "integer_neondot": (ARM, ["KS_NEON", "KS_DOT"], ["-march=armv8.2-a+dotprod"], []),
 }
 
 # Contraction is off so that only vfma fuses, and a kernel gives the same bits wherever it is inlined.
@@ -53,7 +56,7 @@ def target_platform() -> str:
 def extension(source: Path) -> Extension:
     macros = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")]
     if source.stem in INSTRUCTION_SETS:
-        macros.append((f"KS_{source.stem.upper()}", "1"))
+        macros += [(name, "1") for name in INSTRUCTION_SETS[source.stem][1]]
     return Extension(
         ".".join(source.with_suffix("").parts),
         [source.as_posix()],
@@ -69,12 +72,12 @@ class BuildExtensions(build_ext):
         self.parallel = self.parallel or os.cpu_count()
 
     def flags(self, module: str) -> list[str]:
-        _, gnu, msvc = INSTRUCTION_SETS.get(module, ((), [], []))
+        _, _, gnu, msvc = INSTRUCTION_SETS.get(module, ((), [], [], []))
         if self.compiler.compiler_type == "msvc":
             return MSVC_FLAGS + msvc
         if module in INSTRUCTION_SETS and b"clang" in subprocess.check_output([*self.compiler.compiler, "--version"]):
             return GNU_FLAGS + gnu + CLANG_FLAGS
-        return GNU_FLAGS + gnu + (GCC_NEON_FLAGS if module == "neon" else [])
+        return GNU_FLAGS + gnu + (GCC_NEON_FLAGS if "neon" in module else [])
 
     def build_extension(self, ext: Extension) -> None:
         ext.extra_compile_args = self.flags(ext.name.rpartition(".")[2])

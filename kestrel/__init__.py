@@ -86,6 +86,7 @@ if TYPE_CHECKING:
     from kestrel.estimators import MLPClassifier as MLPClassifier
     from kestrel.estimators import MLPRegressor as MLPRegressor
     from kestrel.interop import export_onnx, from_sklearn, from_torch
+    from kestrel.quantization import quantize
 
 # The estimators are left out, so that `import *` does not need scikit-learn.
 __all__ = [
@@ -141,6 +142,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "quantize",
     "relu",
     "relu6",
     "selu",
@@ -157,6 +159,7 @@ __all__ = [
 # Names whose modules load on first use: the module, and the attribute in it or None for the module itself.
 _LAZY: dict[str, tuple[str, str | None]] = {
     "datasets": ("kestrel.datasets", None),
+    "quantize": ("kestrel.quantization", "quantize"),
     **{name: ("kestrel.interop", name) for name in ("export_onnx", "from_sklearn", "from_torch")},
     **{name: ("kestrel.estimators", name) for name in ("MLPClassifier", "MLPRegressor")},
 }

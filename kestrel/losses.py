@@ -8,11 +8,13 @@ from typing import Any, TypeAlias
 
 from kestrel import checks
 from kestrel.core.feed import Domain
+from kestrel.graph import shapes
 from kestrel.graph.node import Node
 from kestrel.graph.passes import source_of
 from kestrel.graph.shapes import BATCH
 
 Cost: TypeAlias = Callable[[Node, Node], Node]
+HALF_A_LEVEL = 1 / 512  # of a quantized probability
 CLASS_OUTPUTS = ("softmax", "log_softmax")
 
 
@@ -92,8 +94,19 @@ def is_built_in(loss: Loss) -> bool:
     return isinstance(loss, str | Huber)
 
 
+def scored(output: Node) -> Node:
+    """The output as losses take it. Quantized probabilities become an activation of logits again, with no zeros."""
+    if output.op != "probabilities":
+        return output
+    floor = HALF_A_LEVEL / shapes.size(output.shape[-1:]) if output.attributes["exclusive"] else HALF_A_LEVEL
+    logits = output.apply("maximum", floor).apply("log")
+    if output.attributes["exclusive"]:
+        return logits.apply("softmax")
+    return (logits - (1 - output).apply("maximum", floor).apply("log")).apply("sigmoid")
+
+
 def default(output: Node) -> str:
-    activation = source_of(output).op
+    activation = source_of(scored(output)).op
     if activation in CLASS_OUTPUTS:
         return "cross_entropy"
     return "binary_cross_entropy" if activation == "sigmoid" else "mse"

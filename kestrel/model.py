@@ -20,7 +20,6 @@ from kestrel.graph.model import Graph
 from kestrel.graph.node import Array, Parameter
 from kestrel.graph.plan import Roots
 from kestrel.graph.storage import WeightLayout
-from kestrel.kernels.table import isa
 from kestrel.losses import Loss
 from kestrel.objective import Objective, Planned, Task
 from kestrel.optimizers import LARGEST, Optimizer
@@ -59,7 +58,7 @@ class Run:
 
 class Model:
     def __init__(self, graph: Graph, arrays: Sequence[Any]) -> None:
-        self.graph, self.target = graph, compiler.cpu_target(isa())
+        self.graph, self.target = graph, compiler.cpu_target()
         self.layout = WeightLayout(graph.parameters.values(), graph.nodes, self.target)
         packed = self.packed(arrays)
         roots, rows = Roots(list(graph.outputs.values())), compiler.tile_rows(graph.nodes)

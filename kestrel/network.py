@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +25,10 @@ from kestrel.model import Model
 from kestrel.optimizers import Optimizer
 from kestrel.stream import Stream
 from kestrel.summary import Summary, summarise
+
+if TYPE_CHECKING:
+    from kestrel.levels import IntegerRunner
+    from kestrel.quantization import Report
 
 Data: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 Losses: TypeAlias = Loss | Mapping[str, Loss] | None
@@ -48,6 +53,8 @@ class Network(Executor):
     >>> net.predict(np.zeros((5, 784))).shape
     (5, 10)
     """
+
+    report: Report | None = None  # what `quantize` measured, on the network that it returns
 
     def __init__(
         self,
@@ -91,6 +98,33 @@ class Network(Executor):
         >>> workers = [net.context() for _ in range(4)]
         """
         return self._of(self._model, Arena(self._model.code.program_bytes(self._model.slots)))
+
+    @functools.cached_property
+    def _integer(self) -> IntegerRunner:
+        from kestrel.levels import IntegerRunner
+
+        return IntegerRunner(self._model)
+
+    def predict_int8(self, q: Data, out: Any = None) -> Any:
+        """For a fully integer network: int8 levels in and out, as `predict` takes them or, in dicts, as `run` does.
+
+        >>> import kestrel as ks
+        >>> small = ks.quantize(Network([2, 3], seed=0), [[0, 1], [1, -1]])
+        >>> scale, zero_point = small.input_scales["input"]
+        >>> small.predict_int8([zero_point, zero_point + round(0.5 / scale)]).dtype
+        dtype('int8')
+        """
+        return self._integer.predict(q, out)
+
+    @property
+    def input_scales(self) -> Mapping[str, tuple[float, int]]:
+        """For `predict_int8`, each input's scale and zero point: a real value is scale * (level - zero_point)."""
+        return dict(self._integer.ends.input_scales)
+
+    @property
+    def output_scales(self) -> Mapping[str, tuple[float, int]]:
+        """The same for each output."""
+        return dict(self._integer.ends.output_scales)
 
     def stream(self, state: Mapping[str, str]) -> Stream:
         """Runs the network a frame at a time. `state` names, for each output that is state, the input that it feeds.
@@ -289,7 +323,7 @@ class Network(Executor):
         file.write(capture(self._model, checkpoint), path)
 
     def __reduce__(self) -> tuple[Callable[..., Network], tuple[Any, ...], dict[str, Any]]:
-        attributes = {name: value for name, value in vars(self).items() if name not in ("_model", "_arena")}
+        attributes = {name: value for name, value in vars(self).items() if name not in ("_model", "_arena", "_integer")}
         return _unpickle, (type(self), *capture(self._model, True)), attributes
 
 

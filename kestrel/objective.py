@@ -75,7 +75,7 @@ class Costs:
         self.domains = [Domain.REAL] * len(self.inputs)
         self.terms: list[tuple[Tally, Node]] = []
         self.hits: Node | None = None
-        outputs = [graph.outputs[name] for name, _ in objective.losses]
+        outputs = [losses.scored(graph.outputs[name]) for name, _ in objective.losses]
         outputs, self.assignments = for_training(outputs, set(trained)) if trained else (outputs, [])
         row_weight = Node("input", (), {}, (shapes.BATCH,))
         for (name, loss), output in zip(objective.losses, outputs, strict=True):

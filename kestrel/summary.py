@@ -1,7 +1,8 @@
 """A network as a table."""
 
 from kestrel.graph import passes, shapes
-from kestrel.graph.node import OPS, Node
+from kestrel.graph.integer import bare
+from kestrel.graph.node import OPS, Node, topological_order
 from kestrel.model import Model
 
 
@@ -45,18 +46,36 @@ def _layer_rows(model: Model) -> list[list[str]]:
     return rows
 
 
+def _quantized_rows(model: Model) -> list[list[str]]:
+    """Its weights are constants, and each product has its layer's name."""
+    graph = model.graph
+    rows = []
+    for node in topological_order([*graph.inputs.values(), *map(bare, graph.outputs.values())]):
+        if node.inputs and not OPS[node.op].view:
+            op = node.op.removeprefix("integer_").replace("matmul", "dense")
+            weights = f"{shapes.size(node.inputs[1].shape):,}" if node.name else ""
+            rows.append(
+                [node.name or "", f"{op} ({'float' if node.dtype == 'float32' else 'int8'})", str(node.shape), weights]
+            )
+    return rows
+
+
 def summarise(model: Model, arena_bytes: int) -> Summary:
     graph = model.graph
     inputs = [[name, "input", str(node.shape), ""] for name, node in graph.inputs.items()]
-    table = [["Layer", "Op", "Shape", "Parameters"], *inputs, *_layer_rows(model)]
+    table = [
+        ["Layer", "Op", "Shape", "Parameters"],
+        *inputs,
+        *(_quantized_rows if graph.quantized else _layer_rows)(model),
+    ]
     widths = [max(len(row[i]) for row in table) for i in range(4)]
     lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]).rstrip() for row in table]
     lines.insert(1, "-" * len(lines[0]))
     lines += [
         lines[1],
-        f"Parameters: {graph.parameter_count:,}",
-        f"Arena: {arena_bytes:,} bytes (weights {model.layout.size:,}; activations {model.plan.scratch_bytes:,} "
-        f"for each of {model.slots} threads, in tiles of {model.code.rows} rows)",
-        f"Instruction set: {model.target.name}",
+        f"Weights: {graph.constant_bytes:,} bytes" if graph.quantized else f"Parameters: {graph.parameter_count:,}",
+        f"Arena: {arena_bytes:,} bytes (weights {model.layout.size + model.plan.fixed_bytes:,}; activations "
+        f"{model.plan.scratch_bytes:,} for each of {model.slots} threads, in tiles of {model.code.rows} rows)",
+        f"Instruction set: {model.target.name}" + f", with {model.target.integer.name} for int8" * graph.quantized,
     ]
     return Summary("\n".join(lines))

@@ -117,6 +117,8 @@ def _checked_seed(seed: int | None) -> int | None:
 
 
 def _training(model: Model, run: Run, objective: Objective, rows: int, gradient: str) -> Planned:
+    if model.graph.quantized:
+        raise ValueError("a quantized network cannot be trained; train the float one, and quantize it again")
     fixed = model.frozen | model.graph.statistics
     trained = tuple(name for name in model.graph.parameters if name not in fixed)
     if not trained:

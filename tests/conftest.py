@@ -66,3 +66,11 @@ def isa(request):
     table.use(request.param)
     yield request.param
     table.use(before)
+
+
+@pytest.fixture(params=table.integer_available())
+def integer_isa(request):
+    """Runs a test once on each set of integer kernels that this processor has."""
+    table.use(table.isa(), request.param)
+    yield request.param
+    table.use(table.isa())

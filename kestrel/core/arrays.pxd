@@ -11,10 +11,10 @@ cdef struct Rows:  # a caller's array, as `count` rows of `width` elements
     char *data
     Py_ssize_t count, width
     Py_ssize_t stride  # bytes from row to row
+    int size  # bytes in an element
     bint direct  # it can stand in for a buffer of the plan: the plan's type, aligned, in C order, rows first
     # The rest is set only where it is not direct.
     char kind  # NumPy's letter for the element type
-    int size  # bytes in an element
     bint swapped, awkward  # in the other byte order; that, or unaligned, or half precision
     int rank  # of one row, with adjacent axes merged; at least 1
     Py_ssize_t shape[MAX_RANK]
@@ -28,4 +28,4 @@ cdef bint overlap(cnp.ndarray a, cnp.ndarray b) except -1
 cdef void describe(Rows *rows, cnp.ndarray array, int batch_axis, int element) noexcept
 cdef void read_rows(const Kernels *kernels, const Rows *rows, Py_ssize_t first, Py_ssize_t count,
                     float *out) noexcept nogil
-cdef void write_rows(const Rows *rows, Py_ssize_t first, Py_ssize_t count, const float *values) noexcept nogil
+cdef void move_rows(const Rows *rows, Py_ssize_t first, Py_ssize_t count, char *buffer, bint into_array) noexcept nogil

@@ -119,17 +119,17 @@ cdef void describe(Rows *rows, cnp.ndarray array, int batch_axis, int element) n
     cdef Py_ssize_t length, stride
     rows.data = cnp.PyArray_BYTES(array)
     rows.count = 1 if batch_axis < 0 else cnp.PyArray_DIM(array, batch_axis)
-    rows.width = 1
+    rows.width, rows.size = 1, cnp.PyArray_ITEMSIZE(array)
     for i in range(cnp.PyArray_NDIM(array)):
         if i != batch_axis:
             rows.width *= cnp.PyArray_DIM(array, i)
     rows.direct = (cnp.PyArray_TYPE(array) == element and cnp.PyArray_ISCARRAY_RO(array)
                    and (batch_axis <= 0 or rows.count == 1))
     if rows.direct:
-        rows.stride = 0 if batch_axis < 0 else rows.width * sizeof(float)
+        rows.stride = 0 if batch_axis < 0 else rows.width * rows.size
         return
     rows.stride = 0 if batch_axis < 0 else cnp.PyArray_STRIDE(array, batch_axis)
-    rows.kind, rows.size = array.descr.kind, cnp.PyArray_ITEMSIZE(array)
+    rows.kind = array.descr.kind
     rows.swapped = not cnp.PyArray_ISNOTSWAPPED(array)
     rows.awkward = rows.swapped or not cnp.PyArray_ISALIGNED(array) or cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT16
     rows.rank, rows.shape[0], rows.strides[0] = 1, 1, rows.size
@@ -194,13 +194,23 @@ cdef void read_rows(const Kernels *kernels, const Rows *rows, Py_ssize_t first, 
             out += length
 
 
-cdef void write_rows(const Rows *rows, Py_ssize_t first, Py_ssize_t count, const float *values) noexcept nogil:
-    """Scatter adjacent four-byte elements into an array that is not direct."""
+cdef void move_rows(const Rows *rows, Py_ssize_t first, Py_ssize_t count, char *buffer, bint into_array) noexcept nogil:
+    """Copy rows, with no conversion, between an array and a buffer where they are adjacent."""
+    if rows.direct:
+        move(rows.data + first * rows.stride, buffer, count * rows.width * rows.size, into_array)
+        return
     cdef Py_ssize_t row, run, j, length = rows.shape[rows.rank - 1], step = rows.strides[rows.rank - 1]
     cdef char *at
     for row in range(first, first + count):
         for run in range(rows.width // max(length, 1)):
             at = run_start(rows, row, run)
             for j in range(length):
-                memcpy(at + j * step, values + j, sizeof(float))
-            values += length
+                if rows.size == sizeof(float):
+                    move(at + j * step, buffer + j * sizeof(float), sizeof(float), into_array)
+                else:
+                    move(at + j * step, buffer + j, 1, into_array)
+            buffer += length * rows.size
+
+
+cdef inline void move(char *element, char *buffer, size_t size, bint into_array) noexcept nogil:
+    memcpy(element if into_array else buffer, buffer if into_array else element, size)

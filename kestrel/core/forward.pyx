@@ -4,7 +4,7 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 
-from kestrel.core.arrays cimport MAX_RANK, as_numbers, checked_out, describe, new_array, overlap, read_rows, write_rows
+from kestrel.core.arrays cimport MAX_RANK, as_numbers, checked_out, describe, move_rows, new_array, overlap, read_rows
 from kestrel.core.matmul cimport LONG_WORK, PARALLEL_WORK, STREAMED_ROWS
 from kestrel.core.pool cimport run_tasks, thread_limit
 from kestrel.core.program cimport MAX_PORTS, PORTS, Machine, execute
@@ -42,6 +42,8 @@ cdef inline void run_tile(Program program, const Call *call, Py_ssize_t tile, in
                 machine.bases[<int>PORTS + i] = array.data + first * array.stride
         elif array.direct and array.count and not call.staged:
             machine.bases[<int>PORTS + i] = array.data + first * array.stride
+        elif program.code.ports[i].element != cnp.NPY_FLOAT32:
+            move_rows(array, first, min(machine.rows, array.count), machine.bases[<int>PORTS + i], False)
         else:
             read_rows(machine.kernels, array, first, min(machine.rows, array.count),
                       <float *>machine.bases[<int>PORTS + i])
@@ -50,7 +52,7 @@ cdef inline void run_tile(Program program, const Call *call, Py_ssize_t tile, in
     for i in range(inputs, ports):
         array = &call.arrays[i]
         if not array.direct and (last or program.code.ports[i].batch_axis >= 0):
-            write_rows(array, first, min(machine.rows, array.count), <float *>machine.bases[<int>PORTS + i])
+            move_rows(array, first, min(machine.rows, array.count), machine.bases[<int>PORTS + i], True)
 
 
 cdef void tile_task(void *call, Py_ssize_t tile, int thread) noexcept nogil:
@@ -118,7 +120,9 @@ cdef int bind_input(Rows *rows, const Port *port, cnp.ndarray array, Py_ssize_t 
             fits = array.shape[i - (single and i > port.batch_axis)] == port.shape[i]
     if not fits:
         raise ValueError(f"{name} has shape {(<object>array).shape}, but the network expects {expected_shape(port)}")
-    describe(rows, array, -1 if single else port.batch_axis, cnp.NPY_FLOAT32)
+    if port.element != cnp.NPY_FLOAT32 and cnp.PyArray_TYPE(array) != port.element:
+        raise TypeError(f"{name} has type {array.dtype}, but must be {cnp.PyArray_DescrFromType(port.element)}")
+    describe(rows, array, -1 if single else port.batch_axis, port.element)
     if port.batch_axis < 0:
         return 0
     if count[0] != ANY and count[0] != (SINGLE if single else rows.count):

@@ -1,4 +1,5 @@
-from kestrel.kernels.table cimport Kernels, Product, Region
+from kestrel.kernels.table cimport (INTEGER_PRODUCT, IntegerCall, IntegerFunction, IntegerKernels, Kernels, Product,
+                                    Region)
 
 
 cdef enum:
@@ -24,3 +25,16 @@ cdef inline void simd_product(const Kernels *kernels, const Product *p, int thre
     else:
         whole.top, whole.bottom, whole.left, whole.right = 0, p.m, 0, p.n
         kernels.product(p, &whole, <float *>workspace)
+
+
+cdef void threaded_integer_product(const IntegerKernels *kernels, const IntegerCall *call, int threads) noexcept nogil
+
+
+cdef inline void integer_call(const IntegerKernels *kernels, IntegerFunction function, const IntegerCall *call,
+                              int threads) noexcept nogil:
+    """A step of an integer product's k takes as long as one of a float product's."""
+    if (threads > 1 and function == INTEGER_PRODUCT
+            and <double>max(call.m, <Py_ssize_t>STREAMED_ROWS) * call.n * call.k >= PARALLEL_WORK):
+        threaded_integer_product(kernels, call, threads)
+    else:
+        kernels.run(function, call)

@@ -99,6 +99,33 @@ cdef void threaded_product(const Kernels *kernels, const Product *p, int threads
     run_tasks(product_task, &split, split.down * split.across, threads)
 
 
+cdef struct IntegerSplit:
+    const IntegerKernels *kernels
+    const IntegerCall *call
+    int parts
+
+
+cdef void integer_task(void *job, Py_ssize_t task, int thread) noexcept nogil:
+    """Some of the panels, if there are enough to go round, and otherwise some of the rows."""
+    cdef const IntegerSplit *s = <IntegerSplit *>job
+    cdef IntegerCall part = s.call[0]
+    cdef Py_ssize_t first
+    if part.n >= s.parts * s.kernels.panel:
+        first = cut(part.n, s.kernels.panel, task, s.parts)
+        part.n = cut(part.n, s.kernels.panel, task + 1, s.parts) - first
+        part.out, part.y, part.channels = part.out + first, part.y + 4 * first * part.k, part.channels + 4 * first
+    else:
+        first = cut(part.m, TASK_ROWS, task, s.parts)
+        part.m = cut(part.m, TASK_ROWS, task + 1, s.parts) - first
+        part.out, part.x_rows = part.out + first * part.out_row, part.x_rows + first
+    s.kernels.run(INTEGER_PRODUCT, &part)
+
+
+cdef void threaded_integer_product(const IntegerKernels *kernels, const IntegerCall *call, int threads) noexcept nogil:
+    cdef IntegerSplit split = IntegerSplit(kernels, call, threads)
+    run_tasks(integer_task, &split, threads, threads)
+
+
 cdef inline cnp.ndarray operand(object value, str name, bint transpose, Strided *matrix, Py_ssize_t *shape):
     cdef cnp.ndarray array = as_numbers(value, name)
     if array.ndim != 2:

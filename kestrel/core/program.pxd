@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 from kestrel.core.arena cimport Piece
 from kestrel.core.arrays cimport MAX_RANK
 from kestrel.core.locks cimport Lock
-from kestrel.kernels.table cimport MAX_STAGES, Kernels, Optimizer
+from kestrel.kernels.table cimport MAX_STAGES, IntegerKernels, Kernels, Optimizer
 
 
 cpdef enum Kind:
@@ -15,6 +15,7 @@ cpdef enum Kind:
     LEARN  # a product that is the gradient of the weights in out, and updates them
     UPDATE  # the same from the gradient in x
     WINDOW  # with the operands of a product
+    INTEGER
     NOISE
     ROW_COUNT
 
@@ -48,7 +49,7 @@ cdef struct Loop:
 
 cdef struct Instruction:
     Kind kind
-    int code  # a Function, a Reduction, a Layout, a Window, a stream of noise, or whether a matrix is updated
+    int code  # a Function, a Reduction, a Layout or the like; a stream of noise; or whether a matrix is updated
     int loop_count, stage_count
     bint relu, may_skip_zeros, indirect
     int stages[MAX_STAGES]
@@ -70,6 +71,7 @@ cdef struct Port:  # an input or output, with the batch first in its buffer
 
 cdef struct Machine:  # one thread's view of a run
     const Kernels *kernels
+    const IntegerKernels *integer_kernels
     Py_ssize_t rows
     int threads  # that one product may use
     char *workspace
@@ -83,6 +85,7 @@ cdef struct Machine:  # one thread's view of a run
 @cython.final
 cdef class Code:
     cdef const Kernels *kernels
+    cdef const IntegerKernels *integer_kernels  # or NULL
     cdef Instruction *instructions
     cdef Port *ports  # the inputs, then the outputs
     cdef int count, inputs, outputs
@@ -117,6 +120,7 @@ cdef class Program:
         cdef char *scratch = self.scratch + slot * self.code.slot_bytes
         cdef int i
         machine.kernels, machine.threads, machine.slot_bytes = self.code.kernels, threads, self.code.slot_bytes
+        machine.integer_kernels = self.code.integer_kernels
         machine.workspace = scratch + self.code.workspace_offset
         machine.bases[<int>NOWHERE], machine.bases[<int>WEIGHTS] = NULL, self.weights.piece.data
         machine.bases[<int>CONSTANTS], machine.bases[<int>SCRATCH] = self.piece.data, scratch

@@ -19,8 +19,9 @@ class Kind(IntEnum):
     LEARN = 4
     UPDATE = 5
     WINDOW = 6
-    NOISE = 7
-    ROW_COUNT = 8
+    INTEGER = 7
+    NOISE = 8
+    ROW_COUNT = 9
 
 class Base(IntEnum):
     NOWHERE = 0

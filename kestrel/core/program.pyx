@@ -2,13 +2,14 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memcpy
 
 from kestrel.core.arena cimport ALIGNMENT, Arena
-from kestrel.core.matmul cimport PARALLEL_WORK, STREAMED_ROWS, simd_product
-from kestrel.kernels.table cimport (PANELS, Function, Layout, Product, Reduction, Region, Strided, Update, Window,
-                                    kernels_for, round_up, strided)
+from kestrel.core.matmul cimport PARALLEL_WORK, STREAMED_ROWS, integer_call, simd_product
+from kestrel.kernels.table cimport (PANELS, SETTINGS_HEADER, Function, IntegerCall, IntegerFunction, Layout, Product,
+                                    Reduction, Region, Strided, Update, Window, integer_kernels_for, kernels_for,
+                                    round_up, strided)
 
 import numpy as np
 
@@ -25,18 +26,23 @@ cdef inline Strided locate(const Instruction *ins, int slot, const Machine *mach
     return strided(<float *>(at + shifts[slot] if shifts != NULL else at), operand.row, operand.col)
 
 
+cdef inline Py_ssize_t extent(const Instruction *ins, int axis, const Machine *machine) noexcept nogil:
+    return ins.fixed[axis] + ins.per_row[axis] * machine.rows
+
+
+cdef inline const int32_t *table(const Instruction *ins, int axis, const Machine *machine) noexcept nogil:
+    return <int32_t *>locate(ins, <int>TABLES + axis, machine, NULL).data
+
+
 cdef inline void fill_product(Product *p, const Instruction *ins, const Machine *machine,
                               const Py_ssize_t *shifts) noexcept nogil:
     cdef int i
-    p.m = ins.fixed[0] + ins.per_row[0] * machine.rows
-    p.n = ins.fixed[1] + ins.per_row[1] * machine.rows
-    p.k = ins.fixed[2] + ins.per_row[2] * machine.rows
+    p.m, p.n, p.k = extent(ins, 0, machine), extent(ins, 1, machine), extent(ins, 2, machine)
     p.c, p.a, p.b = locate(ins, 0, machine, shifts), locate(ins, 1, machine, shifts), locate(ins, 2, machine, shifts)
     p.bias = locate(ins, 3, machine, shifts).data
     p.a_rows = NULL
     if ins.indirect:
-        p.a_rows = <int32_t *>locate(ins, TABLES, machine, NULL).data
-        p.a_cols = <int32_t *>locate(ins, <int>TABLES + 1, machine, NULL).data
+        p.a_rows, p.a_cols = table(ins, 0, machine), table(ins, 1, machine)
     p.layout, p.relu, p.stage_count, p.update = <Layout>ins.code, ins.relu, ins.stage_count, NULL
     for i in range(ins.stage_count):
         p.stages[i].function, p.stages[i].y = <Function>ins.stages[i], locate(ins, 4 + i, machine, shifts)
@@ -48,6 +54,21 @@ cdef inline void fill_update(Update *u, const Instruction *ins, const Machine *m
     u.is_matrix = ins.kind == LEARN or ins.code
     u.weights = <float *>(machine.bases[<int>WEIGHTS] + offset)
     u.first, u.second = <float *>(machine.moments[0] + offset), <float *>(machine.moments[1] + offset)
+
+
+cdef inline void dispatch_integer(const Instruction *ins, const Machine *machine,
+                                  const Py_ssize_t *shifts) noexcept nogil:
+    cdef IntegerCall c
+    cdef Strided out = locate(ins, 0, machine, shifts), x = locate(ins, 1, machine, shifts)
+    cdef Strided y = locate(ins, 2, machine, shifts)
+    c.m, c.n, c.k = extent(ins, 0, machine), extent(ins, 1, machine), ins.fixed[2]
+    c.out, c.out_row, c.out_col = <uint8_t *>out.data, out.row, out.col
+    c.x, c.x_row, c.x_col, c.y, c.y_row = <uint8_t *>x.data, x.row, x.col, <uint8_t *>y.data, y.row
+    c.settings = <int32_t *>locate(ins, 3, machine, NULL).data
+    if ins.indirect:
+        c.channels = c.settings + <int>SETTINGS_HEADER
+        c.x_rows, c.x_cols = table(ins, 0, machine), table(ins, 1, machine)
+    integer_call(machine.integer_kernels, <IntegerFunction>ins.code, &c, machine.threads)
 
 
 cdef inline void dispatch(const Instruction *ins, const Machine *machine, const Py_ssize_t *shifts) noexcept nogil:
@@ -67,7 +88,10 @@ cdef inline void dispatch(const Instruction *ins, const Machine *machine, const 
             product.update = &update
         simd_product(kernels, &product, machine.threads, machine.workspace, machine.slot_bytes)
         return
-    cdef Py_ssize_t m = ins.fixed[0] + ins.per_row[0] * machine.rows, n = ins.fixed[1] + ins.per_row[1] * machine.rows
+    if ins.kind == INTEGER:
+        dispatch_integer(ins, machine, shifts)
+        return
+    cdef Py_ssize_t m = extent(ins, 0, machine), n = extent(ins, 1, machine)
     cdef Strided out = locate(ins, 0, machine, shifts), x = locate(ins, 1, machine, shifts), y
     if ins.kind == MAP:
         y = locate(ins, 2, machine, shifts)
@@ -145,6 +169,8 @@ cdef class Code:
         if len(ports) > MAX_PORTS:
             raise ValueError(f"a graph may have {MAX_PORTS} inputs and outputs, got {len(ports)}")
         self.kernels = kernels_for(encoded.isa)
+        if encoded.integer_isa:
+            self.integer_kernels = integer_kernels_for(encoded.integer_isa)
         self.count, self.inputs, self.outputs = len(encoded.instructions), len(encoded.inputs), len(encoded.outputs)
         self.prepare_end, self.forward_end, self.backward_end = encoded.part_ends
         self.fixed_bytes = round_up(max(encoded.fixed_bytes, len(encoded.constants)), ALIGNMENT)
@@ -172,7 +198,7 @@ cdef class Code:
         cdef Product product
         cdef Update update
         cdef Instruction *ins
-        cdef Py_ssize_t workspace = 0
+        cdef Py_ssize_t workspace = self.integer_kernels != NULL  # they may read a little past the scratch
         nowhere.rows = self.rows
         for i in range(<int>PORTS + len(ports)):
             nowhere.bases[i] = <char *>self.ports

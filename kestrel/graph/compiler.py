@@ -4,6 +4,8 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from kestrel.core.arena import ALIGNMENT, Arena
 from kestrel.core.forward import Executor
 from kestrel.core.pool import cores, threads
@@ -13,7 +15,7 @@ from kestrel.graph.encode import Encoded
 from kestrel.graph.modes import fold_batch_norms
 from kestrel.graph.node import OPS, Array, Node
 from kestrel.graph.plan import Plan, Roots
-from kestrel.graph.storage import Target, WeightLayout
+from kestrel.graph.storage import IntegerGeometry, Target, WeightLayout
 from kestrel.graph.transposes import sink_transposes
 from kestrel.kernels import table
 
@@ -27,10 +29,23 @@ NO_WEIGHTS = Weights(Arena(0).allocate(0))
 
 
 @functools.cache
-def cpu_target(isa: str) -> Target:
+def _cpu_target(isa: str, integer_isa: str) -> Target:
     lanes, panel, depth = table.geometry(isa)
     kernels = frozenset(name.lower() for name in table.Function.__members__)
-    return Target(isa, int(ALIGNMENT), lanes, panel, kernels, int(table.MAX_STAGES), depth)
+    return Target(
+        isa,
+        int(ALIGNMENT),
+        lanes,
+        panel,
+        kernels,
+        int(table.MAX_STAGES),
+        depth,
+        IntegerGeometry(integer_isa, *table.integer_geometry(integer_isa)),
+    )
+
+
+def cpu_target() -> Target:
+    return _cpu_target(table.isa(), table.integer_isa())
 
 
 def slot_count() -> int:
@@ -40,7 +55,7 @@ def slot_count() -> int:
 
 def tile_rows(nodes: Sequence[Node]) -> int:
     widest = max((shapes.size(node.shape) for node in nodes if node.batch_axis is not None), default=TILE_ELEMENTS)
-    images = any(node.op in ("conv", "depthwise") for node in nodes)
+    images = any(node.op in ("conv", "depthwise", "integer_conv", "integer_depthwise") for node in nodes)
     return max(1, min(TILE_ROWS, (IMAGE_TILE_ELEMENTS if images else TILE_ELEMENTS) // widest))
 
 
@@ -89,11 +104,10 @@ SMALL_PROGRAM = 2**16  # bytes; a larger one takes its memory for one call, so t
 
 @functools.lru_cache(maxsize=512)
 def _single_op(
-    op: str, attributes: tuple[tuple[str, object], ...], signature: tuple[tuple[shapes.Shape, str], ...], isa: str
+    op: str, attributes: tuple[tuple[str, object], ...], signature: tuple[tuple[shapes.Shape, str], ...], target: Target
 ) -> tuple[Code, Executor | None]:
     inputs = {INPUT_NAMES[i]: Node("input", (), {}, shape, dtype) for i, (shape, dtype) in enumerate(signature)}
     first, *others = inputs.values()
-    target = cpu_target(isa)
     roots = Roots([first.apply(op, *others, **dict(attributes))])
     code = make_code(make_plan(inputs, ["result"], roots, WeightLayout((), (), target), target, 1))
     return code, make_executor(code) if code.program_bytes(1) <= SMALL_PROGRAM else None
@@ -102,11 +116,10 @@ def _single_op(
 def run_op(node: Node, arrays: Sequence[Array]) -> Array:
     """The value of one node that has no batch axis, from the values of its inputs."""
     reference = OPS[node.op].reference
-    if reference and OPS[node.op].takes is None:  # it only moves elements, which NumPy does for any count and type
-        return reference(*arrays, **node.attributes).copy()
-    if node.op == "to_float":
-        return arrays[0].astype(node.dtype)
+    # Moving elements, and arithmetic on integers, are exact, so NumPy gives what the kernels would.
+    if reference and (OPS[node.op].takes != "float32" or node.op == "quantize"):
+        return np.array(reference(*arrays, **node.attributes), node.dtype)
     signature = tuple([(source.shape, source.dtype) for source in node.inputs])
-    code, executor = _single_op(node.op, tuple(node.attributes.items()), signature, table.isa())
+    code, executor = _single_op(node.op, tuple(node.attributes.items()), signature, cpu_target())
     executor = executor or make_executor(code, slots=threads())
     return executor.run(dict(zip(INPUT_NAMES, arrays, strict=False)))["result"]

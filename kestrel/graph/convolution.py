@@ -39,7 +39,7 @@ def _windows_shape(x: Shape, kernel: Ints, stride: Ints, dilation: Ints) -> Shap
     return (x[0], *(spare // step + 1 for spare, step in zip(room, stride, strict=True)), x[-1])
 
 
-def _windows(x: Array, kernel: Sequence[int], stride: Ints, dilation: Ints) -> Array:
+def windows(x: Array, kernel: Sequence[int], stride: Ints, dilation: Ints) -> Array:
     """Shaped (batch, *windows, taps, channels)."""
     every = sliding_window_view(x, _spans(kernel, dilation), tuple(range(1, x.ndim - 1)))
     taken = every[:, *(slice(None, None, s) for s in stride), :, *(slice(None, None, d) for d in dilation)]
@@ -51,8 +51,8 @@ def _patches_shape(x: Shape, *, kernel: Ints, stride: Ints, dilation: Ints) -> S
 
 
 def _patches(x: Array, **window: Ints) -> Array:
-    windows = _windows(x, **window)
-    return windows.reshape(*windows.shape[:-2], windows.shape[-2] * windows.shape[-1])
+    taps = windows(x, **window)
+    return taps.reshape(*taps.shape[:-2], taps.shape[-2] * taps.shape[-1])
 
 
 def _conv_shape(x: Shape, w: Shape, *, stride: Ints, dilation: Ints) -> Shape:
@@ -94,8 +94,8 @@ def _conv_gradient(g: Node, node: Node, i: int, *, stride: Ints, dilation: Ints)
 
 
 def _max_pool_gradient(x: Array, g: Array, **window: Ints) -> Array:
-    places = _windows(np.arange(x.size).reshape(x.shape), **window)
-    winners = np.take_along_axis(places, _windows(x, **window).argmax(-2, keepdims=True), -2)
+    places = windows(np.arange(x.size).reshape(x.shape), **window)
+    winners = np.take_along_axis(places, windows(x, **window).argmax(-2, keepdims=True), -2)
     return np.bincount(winners.ravel(), g.ravel(), x.size).reshape(x.shape)
 
 
@@ -103,18 +103,19 @@ OPS["conv"] = Op(_conv_shape, _conv_gradient, formula=_conv)
 OPS["depthwise"] = Op(
     _depthwise_shape,
     _conv_gradient,
-    reference=lambda x, w, **window: (_windows(x, w.shape[:-1], **window) * w.reshape(-1, w.shape[-1])).sum(-2),
+    reference=lambda x, w, **window: (windows(x, w.shape[:-1], **window) * w.reshape(-1, w.shape[-1])).sum(-2),
 )
 OPS["max_pool"] = Op(  # a tie sends the gradient to the first, as in PyTorch
     lambda x, *, kernel, stride, dilation: _windows_shape(x, kernel, stride, dilation),
     lambda g, node, i, **window: node.inputs[0].apply("max_pool_gradient", g, **window),
-    reference=lambda x, **window: _windows(x, **window).max(-2),
+    reference=lambda x, **window: windows(x, **window).max(-2),
     zeros=True,
+    takes=None,
 )
 OPS["patches"] = Op(_patches_shape, reference=_patches, internal=True)
 OPS["depthwise_gradient"] = Op(
     lambda x, g, kernel, **window: (math.prod(kernel), x[-1]),
-    reference=lambda x, g, **window: (_windows(x, **window) * g[..., None, :]).sum(tuple(range(x.ndim - 1))),
+    reference=lambda x, g, **window: (windows(x, **window) * g[..., None, :]).sum(tuple(range(x.ndim - 1))),
     internal=True,
 )
 OPS["max_pool_gradient"] = Op(lambda x, g, **window: x, reference=_max_pool_gradient, internal=True)

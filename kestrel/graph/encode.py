@@ -9,7 +9,7 @@ from kestrel.graph.lowering import Step
 from kestrel.graph.plan import Plan, Port
 from kestrel.graph.shapes import Batch, Dim
 from kestrel.graph.storage import View
-from kestrel.kernels.table import Function, Layout, Reduction, Window
+from kestrel.kernels.table import Function, IntegerFunction, Layout, Reduction, Window
 
 Extent = tuple[int, bool]  # a count, and whether it is multiplied by the rows
 BASES = {"weights": Base.WEIGHTS, "constants": Base.CONSTANTS, "scratch": Base.SCRATCH}
@@ -66,11 +66,38 @@ def _instruction(kind: int, code: int, views: Sequence[View | None], axes: Seque
         if view is None:
             operands.append((int(Base.NOWHERE), 0, 0, 0))
         elif view.buffer.port is None:
-            operands.append((BASES[view.buffer.region], view.buffer.offset + 4 * view.offset, row, col))
+            operands.append((BASES[view.buffer.region], view.buffer.offset + view.byte_offset, row, col))
         else:
-            operands.append((Base.PORTS + view.buffer.port, 4 * view.offset, row, col))
-    loops = [(_extent(axis.dim), [4 * stride for stride in axis.strides]) for axis in outer]
+            operands.append((Base.PORTS + view.buffer.port, view.byte_offset, row, col))
+    sizes = [view.buffer.itemsize if view else 0 for view in views]
+    loops = [(_extent(axis.dim), [size * n for size, n in zip(sizes, axis.strides, strict=True)]) for axis in outer]
     return Instruction(kind, code, [_extent(rows.dim), _extent(cols.dim)], operands, loops)
+
+
+def _add_tables(operands: list[tuple[int, int, int, int]], x: View) -> None:
+    if x.tables:
+        operands += [(int(Base.NOWHERE), 0, 0, 0)] * (TABLES - len(operands))
+        operands += [(int(Base.CONSTANTS), table.offset, row, 0) for table, row in zip(x.tables, (1, 0), strict=True)]
+
+
+def _integer(step: Step) -> Instruction:
+    """The operands are out, x, y and the settings."""
+    x, y = (*step.operands, None)[:2]
+    assert x is not None
+    views = [step.out, x, y]
+    axes = _axes(views, step.out.shape)
+    if step.op == "integer_softmax":
+        axes = [*_merge(axes[:-1], 3, 1), axes[-1]]
+    elif not x.tables:
+        axes = _merge(axes, 3, 2)
+    name = step.op if step.op.upper() in IntegerFunction.__members__ else f"integer_{step.op}"
+    instruction = _instruction(Kind.INTEGER, IntegerFunction[name.upper()], views, axes)
+    if "settings" in step.attributes:
+        instruction.operands.append((int(Base.CONSTANTS), step.attributes["settings"].offset, 0, 0))
+    _add_tables(instruction.operands, x)
+    if x.tables:
+        instruction.extents.append(_extent(x.shape[-1]))
+    return instruction
 
 
 def _product(step: Step) -> Instruction:
@@ -102,9 +129,7 @@ def _product(step: Step) -> Instruction:
     operands = instruction.operands
     for slot, (_, operand) in enumerate(stages, 4):
         operands[slot] = operands[slot] if operand else operands[0]  # a function of x alone is given x for y
-    if a.tables:
-        operands += [(int(Base.NOWHERE), 0, 0, 0)] * (TABLES - len(operands))
-        operands += [(int(Base.CONSTANTS), table.offset, row, 0) for table, row in zip(a.tables, (1, 0), strict=True)]
+    _add_tables(operands, a)
     return instruction._replace(
         extents=[*instruction.extents, _extent(a.shape[-1])],
         stages=[Function[op.upper()] for op, _ in stages],
@@ -126,6 +151,8 @@ def _reduction(step: Step) -> Instruction:
 
 
 def _encode(step: Step) -> Instruction:
+    if step.out.buffer.itemsize == 1 or step.op == "dequantize":
+        return _integer(step)
     if step.op in ("product", "learn") or step.op.upper() in Window.__members__:
         return _product(step)
     if step.op.upper() in Reduction.__members__:
@@ -152,5 +179,6 @@ class Encoded:
         self.inputs = [_port(port) for port in plan.inputs]
         self.outputs = [_port(port) for port in plan.outputs]
         self.isa, self.rows, self.constants = plan.target.name, plan.rows, plan.constants
+        self.integer_isa = plan.target.integer.name if any(i.kind == Kind.INTEGER for i in self.instructions) else None
         self.part_ends, self.fixed_bytes = (plan.prepare_end, plan.forward_end, plan.backward_end), plan.fixed_bytes
         self.scratch_bytes, self.weight_bytes = plan.scratch_bytes, plan.weights.size

@@ -102,6 +102,7 @@ def encode(graph: Graph, weights: Sequence[Array], training: Mapping[str, Any], 
                 "attributes": dict(node.attributes),
                 "shape": node.shape,
                 "dtype": node.dtype,
+                **({"name": node.name} if node.name and node.inputs else {}),
             }
             for node in graph.nodes
         ],
@@ -156,6 +157,7 @@ def _decode_node(entry: Mapping[str, Any], earlier: Sequence[Node], tensors: Map
         raise ValueError(f"its op {op!r:.40} is unknown")
     if (node.shape, node.dtype, len(node.inputs)) != (shape, entry["dtype"], len(entry["inputs"])):
         raise ValueError(f"it claims {entry['dtype']:.20} {shape}, but {op} gives {node.dtype} {node.shape}")
+    node.name = str(entry["name"]) if "name" in entry else None
     return node
 
 
@@ -205,8 +207,8 @@ def read(path: str | os.PathLike[str]) -> Contents:
         with safetensors.safe_open(os.fspath(path), "numpy") as opened:
             metadata, names = opened.metadata() or {}, opened.keys()
             _check_version(metadata)
-            if any(opened.get_slice(name).get_dtype() not in ("F32", "I32") for name in names):
-                raise FormatError("it is damaged: it holds a tensor that is neither float32 nor int32")
+            if any(opened.get_slice(name).get_dtype() not in ("F32", "I32", "I8", "U8") for name in names):
+                raise FormatError("it is damaged: it holds a tensor of a type that no model has")
             with inconsistency("a tensor"):
                 return Contents(metadata, {name: opened.get_tensor(name) for name in names})
     except safetensors.SafetensorError as error:

@@ -5,7 +5,6 @@ strides.
 """
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ class Lowering:
     def add_input(self, node: Node) -> Buffer:
         """Its buffer has the batch first."""
         axis = node.batch_axis or 0
-        stored = self._new(node.shape[axis : axis + 1] + node.shape[:axis] + node.shape[axis + 1 :])
+        stored = self._new(node.shape[axis : axis + 1] + node.shape[:axis] + node.shape[axis + 1 :], node.dtype)
         strides = stored.strides[1 : axis + 1] + stored.strides[:1] + stored.strides[axis + 1 :]
         self._views[node] = stored._replace(shape=node.shape, strides=strides)
         self._lowered.add(node)
@@ -69,7 +68,9 @@ class Lowering:
         node = node.moveaxis(node.batch_axis, 0) if node.batch_axis else node
         self.lower([node])
         view = self._contiguous(self._strided(node))
-        whole = view.buffer.region == "scratch" and view.buffer.size == 4 * shapes.size(node.shape, self.rows)
+        whole = view.buffer.region == "scratch" and view.buffer.size == view.buffer.itemsize * shapes.size(
+            node.shape, self.rows
+        )
         return view.buffer if whole and view.buffer.port is None else self._copy(view).buffer
 
     def lower(self, roots: Sequence[Node]) -> None:
@@ -90,8 +91,9 @@ class Lowering:
             ):
                 self._views[node] = self._lower(node)
 
-    def _new(self, shape: Shape) -> View:
-        return row_major(Buffer("scratch", 4 * shapes.size(shape, self.rows)), shape, self.rows)
+    def _new(self, shape: Shape, dtype: str = "float32") -> View:
+        size = np.dtype(dtype).itemsize * shapes.size(shape, self.rows)
+        return row_major(Buffer("scratch", size, 0, dtype), shape, self.rows)
 
     def _emit(self, op: str, out: View, *operands: View, **attributes: Any) -> View:
         if shapes.size(out.shape):
@@ -99,15 +101,15 @@ class Lowering:
         return out
 
     def _constant(self, array: Array) -> Buffer:
-        buffer = Buffer("constants", array.nbytes, len(self.constants))
+        buffer = Buffer("constants", array.nbytes, len(self.constants), array.dtype.name)
         self.constants += array.tobytes().ljust(align(array.nbytes, self.target.alignment), b"\0")
         return buffer
 
     def _copy(self, view: View) -> View:
-        return self._emit("copy", self._new(view.shape), view)
+        return self._emit("copy", self._new(view.shape, view.buffer.dtype), view)
 
     def _fill(self, out: View, value: float) -> View:
-        return self._emit("copy", out, self._strided(Node.constant(value)).broadcast_to(out.shape))
+        return self._emit("copy", out, self._strided(Node.constant(value, out.buffer.dtype)).broadcast_to(out.shape))
 
     def _contiguous(self, view: View) -> View:
         in_order = view.long_strides() == row_major(view.buffer, view.shape, self.rows).long_strides()
@@ -166,7 +168,7 @@ class Lowering:
             if node.op == "constant":
                 packed = np.zeros(panels.size, np.uint8)
                 panels.pack(node.array, packed)
-                buffer = self._constant(packed)
+                buffer = self._constant(packed.view(np.float32))
             else:
                 buffer = Buffer("scratch", panels.size)
                 for plain, stored in panels.views(self._strided(node), buffer):
@@ -174,15 +176,17 @@ class Lowering:
             self._panels[node] = View(buffer, 0, node.shape, (0, 0), "panels")
         return self._panels[node]
 
+    def _offsets(self, shape: Shape, strides: Sequence[int]) -> Array:
+        """The offset of each element of a strided value."""
+        axes = list(zip(shapes.at(shape, self.rows), strides, strict=True))
+        if max(shapes.size(shape, self.rows), sum((n - 1) * abs(stride) for n, stride in axes)) >= 2**31:
+            raise MemoryError(f"a convolution takes under 2^31 values at once; a batch of {self.rows} has more")
+        return functools.reduce(np.add.outer, [(np.arange(n) * stride).astype(np.int32) for n, stride in axes])
+
     def _table(self, shape: Shape, strides: Sequence[int]) -> Buffer:
-        """The offset of each element of a strided value, in row-major order."""
-        key = (shapes.at(shape, self.rows), tuple(strides))
-        if key not in self._tables:
-            if max(math.prod(key[0]), sum((n - 1) * abs(stride) for n, stride in zip(*key, strict=True))) >= 2**31:
-                raise MemoryError(f"a convolution takes under 2^31 values at once; a batch of {self.rows} has more")
-            steps = [(np.arange(n) * stride).astype(np.int32) for n, stride in zip(*key, strict=True)]
-            self._tables[key] = self._constant(functools.reduce(np.add.outer, steps))
-        return self._tables[key]
+        if (shape, strides) not in self._tables:
+            self._tables[shape, strides] = self._constant(self._offsets(shape, strides))
+        return self._tables[shape, strides]
 
     def _windows(self, x: View, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> View:
         """x as (batch, *windows, *kernel, channels), whose elements overlap."""
@@ -235,7 +239,7 @@ class Lowering:
         x = self._contiguous(self._strided(source)) if scatters else self._along_columns(source)
         a = self._indirect(self._windows(x, **node.attributes), False, node.op == "depthwise_gradient")
         b = [self._as_matrix(self._along_columns(g)) for g in gradient]
-        out = self._fill(self._new(node.shape), 0) if scatters else self._new(node.shape)
+        out = self._fill(self._new(node.shape), 0) if scatters else self._new(node.shape, node.dtype)
         self._emit("depthwise" if node.op == "depthwise_gradient" else node.op, self._as_matrix(out), a, *b)
         return out
 
@@ -253,7 +257,7 @@ class Lowering:
         return out
 
     def _pad(self, x: View, shape: Shape, starts: Sequence[int], steps: Sequence[int], value: float) -> View:
-        inside = out = self._new(shape)
+        inside = out = self._new(shape, x.buffer.dtype)
         gaps = any(abs(step) != 1 for step in steps)
         if gaps:
             self._fill(out, value)
@@ -289,7 +293,7 @@ class Lowering:
             return self._pad(self._strided(node.inputs[0]), **node.attributes)
         if node.op == "patches" or (node.op in OPS and OPS[node.op].view):
             return self._view(node)
-        out = self._new(node.shape)
+        out = self._new(node.shape, node.dtype)
         if node.op == "slot":
             self.slots.append(out.buffer)
         elif node.op == "concatenate":

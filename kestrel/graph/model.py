@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from kestrel.core.program import MAX_PORTS
 from kestrel.graph import shapes
+from kestrel.graph.integer import check_tables
 from kestrel.graph.node import OPS, Node, topological_order
 from kestrel.graph.shapes import Batch
 
@@ -14,7 +15,7 @@ LABEL_TYPES: tuple[set[type], ...] = (set(), {bool}, {int}, {float}, {str})
 
 
 def mixes_rows(node: Node) -> bool:
-    if node.op in ("softmax", "log_softmax"):
+    if node.op in ("softmax", "log_softmax", "integer_softmax"):
         return isinstance(node.shape[-1], Batch)
     if node.op == "matmul" and isinstance(node.inputs[0].shape[-1], Batch):
         return True
@@ -60,6 +61,8 @@ class Graph:
         for node in self.nodes:
             self._check(node, node in known)
         for name, node in (*inputs.items(), *outputs.items()):
+            if node.dtype not in ("float32", "int32"):
+                raise ValueError(f"{name!r} holds {node.dtype}, but a network takes and gives real values")
             if any(isinstance(dim, Batch) and dim.times != 1 for dim in node.shape):
                 raise ValueError(f"{name!r} has shape {node.shape}, but must have one entry for each row")
         row_elements = sum(shapes.size(node.shape) for node in self.nodes if node.op not in ("parameter", "constant"))
@@ -73,6 +76,14 @@ class Graph:
         for name in self.parameters:
             layers.setdefault(name.rpartition(".")[0] or name, []).append(name)
         return layers
+
+    @property
+    def quantized(self) -> bool:
+        return any(node.op == "quantize" for node in self.nodes)
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(node.array.nbytes for node in self.nodes if node.op == "constant")
 
     @property
     def statistics(self) -> set[str]:
@@ -98,5 +109,9 @@ class Graph:
             )
         if node.batch_axis is not None and (node.op == "parameter" or not self.batched):
             raise ValueError(f"{node} has a batch axis that comes from no input")
+        if node.op in OPS and OPS[node.op].tables:
+            check_tables(node)
+        if node.op == "max_pool" and node.dtype not in ("float32", "uint8"):
+            raise ValueError(f"max_pool takes float32 or uint8, got {node.dtype}")
         if node.op in OPS and OPS[node.op].internal:
             raise ValueError(f"{node.op} cannot be part of a network")

@@ -29,8 +29,9 @@ class Op(NamedTuple):
     commutes: bool = False
     view: bool = False  # only rearranges its input
     zeros: bool = False  # many of its results are exactly zero, so a product may gain by skipping them
-    takes: str | None = "float32"  # the inputs' type, or None for any
-    gives: str | None = None  # the result's type, if it is not theirs
+    takes: str | tuple[str, ...] | None = "float32"  # the type of all the inputs or of each, or None for any one
+    tables: bool = False  # its inputs after the first must be constants
+    gives: str | None = None  # the result's type, if it is not the first input's
     internal: bool = False  # made while planning, and never part of a saved graph
 
 
@@ -234,12 +235,12 @@ def apply(op: str, *operands: Operand, **attributes: Any) -> Node:
     kind = kinds.get(True, Node)
     inputs = tuple([operand if isinstance(operand, Node) else kind.constant(operand) for operand in operands])
     rules = OPS[op]
-    dtype = rules.takes or inputs[0].dtype
-    for node in inputs:
-        if node.dtype != dtype:
-            raise ValueError(f"{op} takes {dtype}, got {node.dtype}")
+    found = tuple([node.dtype for node in inputs])
+    wanted = rules.takes if isinstance(rules.takes, tuple) else (rules.takes or found[0],) * len(found)
+    if found != wanted:
+        raise ValueError(f"{op} takes {', '.join(wanted)}; got {', '.join(found)}")
     shape = rules.shape(*[node.shape for node in inputs], **attributes)
-    return kind.make(op, inputs, attributes, shape, rules.gives or dtype)
+    return kind.make(op, inputs, attributes, shape, rules.gives or (found[0] if found else "float32"))
 
 
 def topological_order(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

@@ -16,7 +16,9 @@ def rewrite(roots: Sequence[Node], rule: Rewrite, done: dict[Node, Node] | None 
     for node in topological_order(roots, new):
         inputs = tuple([new[source] for source in node.inputs])
         same = all(a is b for a, b in zip(inputs, node.inputs, strict=True))
-        new[node] = rule(node if same else Node(node.op, inputs, node.attributes, node.shape, node.dtype), node)
+        new[node] = rule(
+            node if same else Node(node.op, inputs, node.attributes, node.shape, node.dtype, node.name), node
+        )
     return [new[root] for root in roots]
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kestrel.graph import shapes
-from kestrel.graph.lowering import Lowering, Step
+from kestrel.graph.integer_lowering import IntegerLowering
+from kestrel.graph.lowering import Step
 from kestrel.graph.node import Node
 from kestrel.graph.placement import align, place
 from kestrel.graph.shapes import Shape
@@ -46,7 +47,7 @@ class Plan:
         rows: int,
     ) -> None:
         self.weights, self.target, self.rows = weights, target, rows
-        lowering = Lowering(weights, target, rows)
+        lowering = IntegerLowering(weights, target, rows)
         ports: list[Port] = []
         for name, node in (*inputs.items(), *zip(output_names, roots.outputs, strict=True)):
             buffer = lowering.add_input(node) if len(ports) < len(inputs) else lowering.keep(node)
@@ -70,7 +71,7 @@ class Plan:
 
     def __str__(self) -> str:
         def text(view: View) -> str:
-            return f"{view.buffer.region}@{view.buffer.offset + 4 * view.offset}{view.shape}"
+            return f"{view.buffer.region}@{view.buffer.offset + view.byte_offset}{view.shape}"
 
         return "\n".join(
             f"{text(step.out)} = {step.op}({', '.join(map(text, step.operands))}) {step.attributes or ''}".rstrip()

@@ -13,6 +13,15 @@ from kestrel.graph.placement import align
 from kestrel.graph.shapes import Shape
 
 
+class IntegerGeometry(NamedTuple):
+    """How a back end's integer kernels want their weights."""
+
+    name: str
+    lanes: int
+    panel: int
+    offset: int  # that its products take from each activation
+
+
 class Target(NamedTuple):
     """What a back end asks of a plan."""
 
@@ -23,13 +32,17 @@ class Target(NamedTuple):
     kernels: frozenset[str]  # ops that it runs as they are, beyond the primitives
     max_stages: int  # elementwise ops that a product can apply to its result
     max_learn_depth: int  # the longest product that can update weights directly
+    integer: IntegerGeometry
 
 
 class Buffer:
     """Bytes in a region: the network's "weights", or the plan's "constants" or "scratch"."""
 
-    def __init__(self, region: Literal["weights", "constants", "scratch"], size: int, offset: int = 0) -> None:
+    def __init__(
+        self, region: Literal["weights", "constants", "scratch"], size: int, offset: int = 0, dtype: str = "float32"
+    ) -> None:
         self.region, self.size, self.offset = region, size, offset
+        self.dtype, self.itemsize = dtype, np.dtype(dtype).itemsize
         self.port: int | None = None  # an input's or output's buffer may be swapped for the caller's array
 
 
@@ -46,6 +59,10 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     layout: Literal["strided", "panels", "transposed_panels", "indirect"] = "strided"
     tables: tuple[Buffer, ...] = ()
+
+    @property
+    def byte_offset(self) -> int:
+        return self.offset * self.buffer.itemsize
 
     def broadcast_to(self, shape: Shape) -> View:
         strides = [0 if dim == 1 else stride for dim, stride in zip(self.shape, self.strides, strict=True)]

@@ -229,7 +229,8 @@ OPS["slice"] = Op(
     view=True,
     takes=None,
 )
-OPS["pad"] = Op(_pad_shape, _pad_gradient, reference=_pad)  # `value`, with x where a slice on each axis would read
+# `value`, with x where a slice on each axis would read
+OPS["pad"] = Op(_pad_shape, _pad_gradient, reference=_pad, takes=None)
 OPS["concatenate"] = Op(
     _concatenate_shape, _concatenate_gradient, reference=lambda *parts, axis: np.concatenate(parts, axis), takes=None
 )

@@ -11,11 +11,11 @@
 #include <xmmintrin.h>
 
 #if defined(_MSC_VER)
-static inline void ks_cpuid(int leaf, unsigned out[4]) { __cpuidex((int *)out, leaf, 0); }
+static inline void ks_cpuid(int leaf, int sub, unsigned out[4]) { __cpuidex((int *)out, leaf, sub); }
 static inline uint64_t ks_saved_registers(void) { return _xgetbv(0); }
 #else
 #include <cpuid.h>
-static inline void ks_cpuid(int leaf, unsigned out[4]) { __cpuid_count(leaf, 0, out[0], out[1], out[2], out[3]); }
+static inline void ks_cpuid(int leaf, int sub, unsigned out[4]) { __cpuid_count(leaf, sub, out[0], out[1], out[2], out[3]); }
 static inline uint64_t ks_saved_registers(void) {
     uint32_t low, high;
     __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
@@ -25,12 +25,12 @@ static inline uint64_t ks_saved_registers(void) {
 
 static inline int ks_supports(unsigned leaf1_ecx, unsigned leaf7_ebx, unsigned state) {
     unsigned r[4];
-    ks_cpuid(0, r);
+    ks_cpuid(0, 0, r);
     if (r[0] < 7) return 0;
-    ks_cpuid(1, r);
+    ks_cpuid(1, 0, r);
     leaf1_ecx |= 1u << 27; /* OSXSAVE: xgetbv may be run */
     if ((r[2] & leaf1_ecx) != leaf1_ecx || (ks_saved_registers() & state) != state) return 0;
-    ks_cpuid(7, r);
+    ks_cpuid(7, 0, r);
     return (r[1] & leaf7_ebx) == leaf7_ebx;
 }
 
@@ -40,7 +40,19 @@ static inline int cpu_has_avx2(void) { return ks_supports(1u << 12 | 1u << 23 | 
 static inline int cpu_has_avx512(void) {
     return cpu_has_avx2() && ks_supports(0, 1u << 16 | 1u << 17 | 1u << 28 | 1u << 30 | 1u << 31, 0xe6);
 }
+static inline int cpu_has_avx512vnni(void) {
+    unsigned r[4];
+    ks_cpuid(7, 0, r);
+    return cpu_has_avx512() && r[2] >> 11 & 1;
+}
+static inline int cpu_has_avxvnni(void) {
+    unsigned r[4], more[4];
+    ks_cpuid(7, 0, r);
+    ks_cpuid(7, 1, more);
+    return cpu_has_avx2() && r[0] >= 1 && more[0] >> 4 & 1;
+}
 static inline int cpu_has_neon(void) { return 0; }
+static inline int cpu_has_neondot(void) { return 0; }
 
 /* Round to nearest, exceptions masked, denormals flushed. The status flags in the low six bits stay as they are. */
 static inline uint64_t enter_float_mode(void) {
@@ -54,6 +66,17 @@ static inline void leave_float_mode(uint64_t saved) { _mm_setcsr((unsigned)saved
 
 static inline int cpu_has_avx2(void) { return 0; }
 static inline int cpu_has_avx512(void) { return 0; }
+static inline int cpu_has_avx512vnni(void) { return 0; }
+static inline int cpu_has_avxvnni(void) { return 0; }
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+static inline int cpu_has_neondot(void) { return getauxval(AT_HWCAP) >> 20 & 1; } /* HWCAP_ASIMDDP */
+#elif defined(__aarch64__) && defined(__APPLE__)
+static inline int cpu_has_neondot(void) { return 1; } /* every Mac has it */
+#else
+static inline int cpu_has_neondot(void) { return 0; }
+#endif
 
 #if defined(__aarch64__) || defined(_M_ARM64)
 static inline int cpu_has_neon(void) { return 1; }

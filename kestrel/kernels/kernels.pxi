@@ -4,7 +4,7 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX, FLT_MIN
-from libc.math cimport INFINITY, NAN, powf
+from libc.math cimport INFINITY, NAN, isnan, powf
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport llabs
 

@@ -82,6 +82,10 @@ cdef inline int32_t argmax_row(const float *x, Py_ssize_t count) noexcept nogil:
     return 0
 
 
+cdef inline float nan_flag(const float *x, Py_ssize_t count) noexcept nogil:
+    return NAN if not all_finite(x, count) and isnan(fold_row(MAX, x, count)) else 0
+
+
 cdef inline void softmax_rows(bint logarithm, Py_ssize_t rows, Py_ssize_t cols,
                               const Strided *out, const Strided *x) noexcept nogil:
     """At most LANES rows, so that their reciprocals or logarithms take one vector. out may be x."""
@@ -117,6 +121,9 @@ cdef void reduce_block(Reduction reduction, Py_ssize_t rows, Py_ssize_t cols,
         fold_block(SUM, rows, cols, out, x)
     elif reduction == MAX:
         fold_block(MAX, rows, cols, out, x)
+    elif reduction == NAN_FLAG:
+        for i in range(rows):
+            out.data[i * out.row] = nan_flag(x.data + i * x.row, cols)
     elif reduction == ARGMAX:
         for i in range(rows):
             (<int32_t *>out.data)[i * out.row] = argmax_row(x.data + i * x.row, cols)

@@ -7,6 +7,9 @@ cdef extern from "cpu.h" nogil:
     bint cpu_has_avx2()
     bint cpu_has_avx512()
     bint cpu_has_neon()
+    bint cpu_has_avx512vnni()
+    bint cpu_has_avxvnni()
+    bint cpu_has_neondot()
     uint64_t enter_float_mode()  # flushes denormals and returns the caller's mode
     void leave_float_mode(uint64_t saved)
 

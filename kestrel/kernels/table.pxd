@@ -1,6 +1,6 @@
 # What a kernel module offers, and the arguments that its kernels take. Strides count elements.
 
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 
 # Elementwise functions of x, or of x and y. Each has the name of the op that it computes.
@@ -42,6 +42,7 @@ cpdef enum Reduction:
     SUM
     MAX
     ARGMAX
+    NAN_FLAG
     SOFTMAX
     LOG_SOFTMAX
 
@@ -61,6 +62,18 @@ cpdef enum Window:
     MAX_POOL_GRADIENT  # row i of b is added to c, which lies like a, where window i has its first maximum
 
 
+cpdef enum IntegerFunction:
+    QUANTIZE
+    DEQUANTIZE
+    LOOKUP
+    INTEGER_ADD
+    INTEGER_SOFTMAX
+    INTEGER_COPY
+    INTEGER_PRODUCT
+    INTEGER_DEPTHWISE
+    INTEGER_MAX_POOL
+
+
 cpdef enum Rule:
     DESCENT
     MOMENTUM
@@ -70,6 +83,7 @@ cpdef enum Rule:
 
 cpdef enum:
     MAX_STAGES = 3
+    SETTINGS_HEADER = 16  # int32, before the settings of an integer layer's channels; it keeps those aligned
 
 
 cdef struct Strided:  # element (i, j) is data[i * row + j * col]
@@ -145,6 +159,25 @@ cdef struct Kernels:
     void (*convert)(float *out, const char *x, Py_ssize_t count, Py_ssize_t step, char kind, int size) noexcept nogil
 
 
+cdef struct IntegerCall:  # out, x and y hold bytes, except the floats that are quantized or dequantized
+    Py_ssize_t m, n, k
+    uint8_t *out
+    const uint8_t *x
+    const uint8_t *y  # the second term of a sum, or the weights
+    Py_ssize_t out_row, x_row, y_row
+    Py_ssize_t out_col, x_col  # only a copy has columns that are not adjacent
+    const int32_t *x_rows  # as a Product's a_rows and a_cols
+    const int32_t *x_cols
+    const int32_t *settings
+    const int32_t *channels  # a layer's settings for each channel
+
+
+cdef struct IntegerKernels:
+    int lanes, panel
+    int offset  # that products take from each byte of x
+    void (*run)(IntegerFunction function, const IntegerCall *call) noexcept nogil
+
+
 cdef inline Strided strided(const float *data, Py_ssize_t row, Py_ssize_t col) noexcept nogil:
     return Strided(<float *>data, row, col)
 
@@ -164,3 +197,4 @@ cdef inline Py_ssize_t panel_width(Py_ssize_t left, Py_ssize_t cols, int panel, 
 
 cdef const Kernels *active_kernels() noexcept nogil
 cdef const Kernels *kernels_for(str name) except NULL
+cdef const IntegerKernels *integer_kernels_for(str name) except NULL

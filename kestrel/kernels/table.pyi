@@ -2,6 +2,7 @@ from enum import IntEnum
 from typing import Final
 
 MAX_STAGES: Final[int]
+SETTINGS_HEADER: Final[int]
 
 class Function(IntEnum):
     ADD = 0
@@ -39,8 +40,9 @@ class Reduction(IntEnum):
     SUM = 0
     MAX = 1
     ARGMAX = 2
-    SOFTMAX = 3
-    LOG_SOFTMAX = 4
+    NAN_FLAG = 3
+    SOFTMAX = 4
+    LOG_SOFTMAX = 5
 
 class Layout(IntEnum):
     STRIDED = 0
@@ -52,6 +54,17 @@ class Window(IntEnum):
     MAX_POOL = 1
     MAX_POOL_GRADIENT = 2
 
+class IntegerFunction(IntEnum):
+    QUANTIZE = 0
+    DEQUANTIZE = 1
+    LOOKUP = 2
+    INTEGER_ADD = 3
+    INTEGER_SOFTMAX = 4
+    INTEGER_COPY = 5
+    INTEGER_PRODUCT = 6
+    INTEGER_DEPTHWISE = 7
+    INTEGER_MAX_POOL = 8
+
 class Rule(IntEnum):
     DESCENT = 0
     MOMENTUM = 1
@@ -60,5 +73,8 @@ class Rule(IntEnum):
 
 def available() -> list[str]: ...
 def isa() -> str: ...
-def use(name: str) -> None: ...
+def use(name: str, integer: str | None = None) -> None: ...
+def integer_available() -> list[str]: ...
+def integer_isa() -> str: ...
+def integer_geometry(name: str) -> tuple[int, int, int]: ...
 def geometry(name: str) -> tuple[int, int, int]: ...

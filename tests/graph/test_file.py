@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 
 import kestrel as ks
-from kestrel.graph import compiler, file
+from kestrel.graph import compiler, file, integer
 from kestrel.graph.model import MAX_NODES, Graph
 from kestrel.graph.node import OPS
 from kestrel.kernels import table
@@ -64,7 +64,9 @@ def every_op():
 def test_every_op_survives_a_round_trip(path):
     net, inputs = every_op(), {"x": X, "s": np.eye(2)}
     net.save(path)
-    assert {node["op"] for node in opened(path)[0]["nodes"]} >= {name for name, op in OPS.items() if not op.internal}
+    assert {node["op"] for node in opened(path)[0]["nodes"]} >= {
+        name for name, op in OPS.items() if not op.internal
+    } - integer.NAMES
     loaded = ks.load(path)
     np.testing.assert_equal(loaded.run(inputs), net.run(inputs))
     assert (list(loaded.inputs), list(loaded.outputs), loaded.summary()) == (["x", "s"], ["z", "a"], net.summary())

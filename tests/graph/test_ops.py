@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kestrel as ks
-from kestrel.graph import passes, reference
+from kestrel.graph import integer, passes, reference
 from kestrel.graph.node import OPS, apply, topological_order
 
 torch = pytest.importorskip("torch")
@@ -144,7 +144,7 @@ def as_inputs(values):
 
 
 def test_every_op_has_a_case():
-    assert set(CASES) | SUPPLIED == set(OPS)
+    assert set(CASES) | SUPPLIED | integer.NAMES == set(OPS)  # tests/kernels/test_integer.py has those
 
 
 @each_case

@@ -1,0 +1,3 @@
+"""The integer kernels, compiled for avx2."""
+
+include "integer.pxi"

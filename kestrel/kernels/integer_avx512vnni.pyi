@@ -1,0 +1,3 @@
+from typing_extensions import CapsuleType
+
+table: CapsuleType

@@ -1,0 +1,3 @@
+"""The integer kernels, compiled for avx512vnni."""
+
+include "integer.pxi"

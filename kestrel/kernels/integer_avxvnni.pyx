@@ -1,0 +1,3 @@
+"""The integer kernels, compiled for avxvnni."""
+
+include "integer.pxi"

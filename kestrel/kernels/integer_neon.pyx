@@ -1,0 +1,3 @@
+"""The integer kernels, compiled for neon."""
+
+include "integer.pxi"

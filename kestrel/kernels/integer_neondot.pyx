@@ -1,0 +1,3 @@
+"""The integer kernels, compiled for neondot."""
+
+include "integer.pxi"

@@ -1,0 +1,3 @@
+"""The integer kernels, compiled for scalar."""
+
+include "integer.pxi"

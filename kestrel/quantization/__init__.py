@@ -1,0 +1,131 @@
+"""Makes an int8 network from a float one and some samples of its input."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from kestrel.graph import passes
+from kestrel.graph.integer_fusion import PRODUCTS, Fusion, fused, integer_outputs, simplified
+from kestrel.graph.model import Graph
+from kestrel.graph.node import Node, topological_order
+from kestrel.model import Model
+from kestrel.network import Data, Network
+from kestrel.quantization.calibration import Samples
+from kestrel.quantization.marking import Marking, Range
+from kestrel.quantization.report import LayerError, Report
+
+__all__ = ["LayerError", "Report", "quantize"]
+
+REPORTED_ROWS = 256  # of the samples, for the errors; each layer's own takes a run of the whole network
+
+
+def _frozen_outputs(net: Network) -> tuple[list[Node], set[str]]:
+    """The outputs, with weights as constants and each product named for its layer; and the layers that must stay float.
+
+    Those are the ones that are called more than once, as a recurrent layer is: each call would need a copy.
+    """
+    graph = net._model.graph
+    values = dict(zip(graph.parameters.values(), net.get_weights(), strict=True))
+    layer_of = {graph.parameters[name]: layer for layer, names in graph.layers.items() for name in names}
+    calls: Counter[str] = Counter()
+    sources: dict[str, set[Node]] = {}
+
+    def rule(node: Node, original: Node) -> Node:
+        if node.op not in PRODUCTS:
+            return Node.constant(values[node]) if node in values else node
+        name = layer_of.get(passes.source_of(original.inputs[1]))
+        if name and original.inputs[1] in sources.setdefault(name, set()):
+            calls[name] += 1
+        if name:
+            sources[name].add(original.inputs[1])
+        return Node(node.op, node.inputs, node.attributes, node.shape, node.dtype, name)
+
+    return simplified(passes.rewrite(list(graph.outputs.values()), rule)), set(calls)
+
+
+def _ranges(outputs: Sequence[Node], samples: Samples) -> dict[Node, Range]:
+    varying: dict[Node, None] = {}
+    for node in topological_order(outputs):
+        if node.op == "input" or any(source in varying for source in node.inputs):
+            varying[node] = None
+    nodes = [node for node in varying if node.dtype == "float32"]
+    extremes = samples.measure([signed for node in nodes for signed in (-node, node)], "max").reshape(-1, 2)
+    return {
+        node: (-low, high)
+        for node, (low, high) in zip(nodes, extremes.tolist(), strict=True)
+        if np.isfinite(low + high)
+    }
+
+
+def _errors(pairs: Sequence[tuple[Node, Node]], samples: Samples, fusion: Fusion) -> tuple[list[float], float]:
+    """For each pair of a float value and its marked form; and for all of them together."""
+    exact, marked = zip(*pairs, strict=True)
+    squares = [x**2 for a, b in zip(exact, fused(marked, fusion), strict=True) for x in (a - b, a)]
+    sums = samples.measure(squares, "sum", REPORTED_ROWS).reshape(-1, 2) + [0, 1e-30]  # noqa: RUF005
+    return np.sqrt(sums[:, 0] / sums[:, 1]).tolist(), float(np.sqrt(sums[:, 0].sum() / sums[:, 1].sum()))
+
+
+def _output_error(outputs: Sequence[Node], marking: Marking, samples: Samples) -> float:
+    pairs = [pair for pair in zip(outputs, marking.outputs, strict=True) if pair[0].dtype == "float32"]
+    as_floats = pairs or [
+        (a.apply("to_float"), b.apply("to_float")) for a, b in zip(outputs, marking.outputs, strict=True)
+    ]
+    return _errors(as_floats, samples, marking.fusion)[1]
+
+
+def _layer_errors(
+    outputs: Sequence[Node], ranges: Mapping[Node, Range], marking: Marking, samples: Samples, layers: Sequence[str]
+) -> list[LayerError]:
+    ends = marking.layer_ends
+    errors, _ = _errors([(node, marking.new[node]) for node in ends.values()], samples, marking.fusion)
+    alone = [
+        _output_error(outputs, Marking(outputs, ranges, Fusion(True, set(layers) - {name})), samples) for name in ends
+    ]
+    return [LayerError(*row) for row in zip(ends, errors, alone, strict=True)]
+
+
+def _bytes(graph: Graph) -> int:
+    return 4 * graph.parameter_count + graph.constant_bytes
+
+
+def quantize(net: Network, samples: Data, *, keep_float: Sequence[str] = ()) -> Network:
+    """An int8 copy of a network, with ranges from `samples`: a few hundred rows like those that it will see.
+
+    Its `predict` still takes and returns real values, and its `report` says what was lost, and where. Layers named in
+    `keep_float` stay float, as does whatever has no integer form.
+
+    >>> rows = np.random.default_rng(0).normal(size=(200, 64))
+    >>> small = quantize(Network([64, 128, 4], seed=0), rows)
+    >>> small.report.error < 0.05, small.predict(rows).shape
+    (True, (200, 4))
+    """
+    if not isinstance(net, Network):
+        raise TypeError(f"quantize takes a Network, got {type(net).__name__}")
+    graph = net._model.graph
+    if graph.quantized:
+        raise ValueError("this network is quantized already")
+    keep_float = [keep_float] if isinstance(keep_float, str) else keep_float
+    if unknown := [name for name in keep_float if name not in graph.layers]:
+        raise ValueError(f"keep_float names {unknown}, but the layers are {net.layers}")
+    rows = Samples(graph.inputs, samples)
+    outputs, repeated = _frozen_outputs(net)
+    ranges = _ranges(outputs, rows)
+    marking = Marking(outputs, ranges, Fusion(True, {*keep_float, *repeated}))
+    if not marking.layer_ends:
+        raise ValueError("there is nothing to quantize: no dense or convolution layer is left to take int8 weights")
+    new_outputs = dict(zip(graph.outputs, integer_outputs(marking.outputs, marking.fusion), strict=True))
+    result = Graph(graph.inputs, new_outputs, {}, graph.classes, graph.labelled)
+    small = Network._of(Model(result, []))
+    small._model.losses = dict(net._model.losses)
+    layers = list(dict.fromkeys(node.name for node in topological_order(outputs) if node.op in PRODUCTS and node.name))
+    small.report = Report(
+        _bytes(graph),
+        _bytes(result),
+        _output_error(outputs, marking, rows),
+        _layer_errors(outputs, ranges, marking, rows, layers),
+        list(dict.fromkeys(node.name for node in result.nodes if node.op in PRODUCTS and node.name)),
+        rows.count,
+        rows.count - len(rows.rows),
+    )
+    return small

@@ -1,0 +1,41 @@
+"""What quantizing a network saved, and what it cost."""
+
+from typing import NamedTuple
+
+
+class LayerError(NamedTuple):
+    """Each error is the root mean square of a difference from the float network, over that of the float value."""
+
+    name: str
+    error: float  # at this layer's output, with every layer quantized
+    alone: float  # at the network's outputs, with only this layer quantized
+
+
+class Report(NamedTuple):
+    bytes_before: int  # of weights and other constants
+    bytes_after: int
+    error: float  # at the network's outputs
+    layers: list[LayerError]
+    float_layers: list[str]
+    samples: int
+    outliers: int  # rows of the samples that were left out of the ranges and the errors
+
+    @property
+    def worst(self) -> str:
+        """The layer that loses most, and so the first to try in `keep_float`."""
+        return max(self.layers, key=lambda layer: layer.alone).name
+
+    def __str__(self) -> str:
+        share = self.bytes_after / self.bytes_before
+        width = max(len("Layer"), *(len(layer.name) for layer in self.layers))
+        return "\n".join(
+            [
+                f"Size: {self.bytes_before:,} -> {self.bytes_after:,} bytes ({share:.0%})",
+                f"Output error: {self.error:.2%} on {self.samples - self.outliers:,} samples"
+                + f", with {self.outliers:,} outliers left out" * bool(self.outliers),
+                f"{'Layer':{width}}  Error here  At the output, alone",
+                *(f"{name:{width}}  {error:10.2%}  {alone:20.2%}" for name, error, alone in self.layers),
+                f"Loses most: {self.worst}",
+                *[f"Left in float: {', '.join(self.float_layers)}"] * bool(self.float_layers),
+            ]
+        )
