@@ -28,7 +28,7 @@ from kestrel.summary import Summary, summarise
 
 if TYPE_CHECKING:
     from kestrel.levels import IntegerRunner
-    from kestrel.quantization import Report
+    from kestrel.report import Report
 
 Data: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 Losses: TypeAlias = Loss | Mapping[str, Loss] | None

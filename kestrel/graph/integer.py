@@ -82,7 +82,8 @@ def _layer(
         sums = (windows(x, w.shape[:-1], **window) * w.reshape(-1, w.shape[-1])).sum(-2)
     sums = (sums + bias).astype(np.int64).astype(np.int32).astype(np.int64)
     bits = 32 + shift.astype(np.int64)
-    return np.clip((sums * multiplier.astype(np.int64) + (1 << (bits - 1)) >> bits) + zero_point, low, high)
+    result: Array = np.clip((sums * multiplier.astype(np.int64) + (1 << (bits - 1)) >> bits) + zero_point, low, high)
+    return result
 
 
 def _define_layer(op: str) -> None:
@@ -108,9 +109,8 @@ def _add_shape(a: Shape, b: Shape, *, multipliers: Ints, offset: int, shift: int
 
 
 def _add(a: Array, b: Array, *, multipliers: Ints, offset: int, shift: int, low: int, high: int) -> Array:
-    return np.clip(
-        a.astype(np.int64) * multipliers[0] + b.astype(np.int64) * multipliers[1] + offset >> shift, low, high
-    )
+    total: Array = a.astype(np.int64) * multipliers[0] + b.astype(np.int64) * multipliers[1] + offset
+    return (total >> shift).clip(low, high)
 
 
 def _softmax_shape(x: Shape, powers: Shape, *, one: int) -> Shape:
@@ -121,7 +121,7 @@ def _softmax_shape(x: Shape, powers: Shape, *, one: int) -> Shape:
 def _softmax(x: Array, powers: Array, *, one: int) -> Array:
     terms = powers.astype(np.int64)[(x.max(-1, keepdims=True) - x).astype(np.intp)]
     total = terms.sum(-1, keepdims=True)
-    return np.minimum((terms * one + total // 2) // total, 255)
+    return np.asarray(np.minimum((terms * one + total // 2) // total, 255))
 
 
 def largest_power(classes: int) -> int:

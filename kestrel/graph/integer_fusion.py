@@ -183,7 +183,9 @@ class Fusion:
 
     def _linear(self, node: Node, wanted: Wanted) -> Node | None:
         """A product, a sum or nothing at all, followed by any constant factors and offsets."""
-        shape, factor, offset = node.shape, np.ones(()), np.zeros(())
+        shape = node.shape
+        factor: Array = np.ones(())
+        offset: Array = np.zeros(())
         for _ in range(LONGEST_CHAIN):
             if found := affine(node):
                 node, factor, offset = found[0], factor * found[1], offset + factor * found[2]

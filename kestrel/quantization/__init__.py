@@ -13,7 +13,7 @@ from kestrel.model import Model
 from kestrel.network import Data, Network
 from kestrel.quantization.calibration import Samples
 from kestrel.quantization.marking import Marking, Range
-from kestrel.quantization.report import LayerError, Report
+from kestrel.report import LayerError, Report
 
 __all__ = ["LayerError", "Report", "quantize"]
 
