@@ -85,6 +85,7 @@ if TYPE_CHECKING:
     from kestrel import datasets
     from kestrel.estimators import MLPClassifier as MLPClassifier
     from kestrel.estimators import MLPRegressor as MLPRegressor
+    from kestrel.export import export_c
     from kestrel.interop import export_onnx, from_sklearn, from_torch
     from kestrel.quantization import quantize
 
@@ -127,6 +128,7 @@ __all__ = [
     "dropout",
     "elu",
     "exp",
+    "export_c",
     "export_onnx",
     "from_sklearn",
     "from_torch",
@@ -159,6 +161,7 @@ __all__ = [
 # Names whose modules load on first use: the module, and the attribute in it or None for the module itself.
 _LAZY: dict[str, tuple[str, str | None]] = {
     "datasets": ("kestrel.datasets", None),
+    "export_c": ("kestrel.export", "export_c"),
     "quantize": ("kestrel.quantization", "quantize"),
     **{name: ("kestrel.interop", name) for name in ("export_onnx", "from_sklearn", "from_torch")},
     **{name: ("kestrel.estimators", name) for name in ("MLPClassifier", "MLPRegressor")},
