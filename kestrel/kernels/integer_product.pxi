@@ -9,8 +9,8 @@ cdef inline const int32_t *settings_at(const IntegerCall *c, Py_ssize_t left) no
 
 cdef inline ivec requantize(ivec total, const int32_t *settings, ivec low, ivec high) noexcept nogil:
     """The offset is the zero point and one half, at the shift's scale, so this rounds once, with halves up."""
-    total = ishift(iadd(ihigh(total, iload(settings + LANES)), iload(settings + 2 * LANES)), iload(settings + 3 * LANES))
-    return imin(imax(total, low), high)
+    total = iadd(ihigh(total, iload(settings + LANES)), iload(settings + 2 * LANES))
+    return imin(imax(ishift(total, iload(settings + 3 * LANES)), low), high)
 
 
 cdef inline void tiles(int height, int width, const IntegerCall *call, Py_ssize_t left, Py_ssize_t top,

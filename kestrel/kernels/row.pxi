@@ -22,7 +22,9 @@ cdef inline uint64_t nonzero_mask(const float *a, Py_ssize_t count) noexcept nog
 cdef inline void add_multiple(vec *sums, int width, float a, const float *b, Py_ssize_t b_panel) noexcept nogil:
     cdef int j
     for j in range(width):
-        sums[j] = vfma(vsplat(a), vload(b + j // PANEL_VECTORS * b_panel + j % PANEL_VECTORS * LANES), sums[j])
+        if j and j % PANEL_VECTORS == 0:
+            b += b_panel
+        sums[j] = vfma(vsplat(a), vload(b + j % PANEL_VECTORS * LANES), sums[j])
 
 
 cdef inline void rows(int width, bint sparse, const Strip *strip) noexcept nogil:

@@ -39,7 +39,8 @@ cdef const IntegerKernels *integer_kernels_for(str name) except NULL:
 
 def integer_available():
     """The integer kernels that this processor runs, best first. All give the same bits."""
-    return list({name: None for each in available() for name, found in integer_supported[each].items() if found})
+    names = [name for each in available() for name, found in integer_supported[each].items() if found]
+    return sorted(set(names), key=names.index)
 
 
 def integer_isa():
