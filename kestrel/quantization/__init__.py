@@ -1,12 +1,11 @@
 """Makes an int8 network from a float one and some samples of its input."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from kestrel.graph import passes
-from kestrel.graph.integer_fusion import PRODUCTS, Fusion, fused, integer_outputs, simplified
+from kestrel.graph.integer_fusion import PRODUCTS, Fusion, fused
+from kestrel.graph.integer_layers import frozen_outputs, integer_graph
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Node, topological_order
 from kestrel.model import Model
@@ -18,30 +17,6 @@ from kestrel.report import LayerError, Report
 __all__ = ["LayerError", "Report", "quantize"]
 
 REPORTED_ROWS = 256  # of the samples, for the errors; each layer's own takes a run of the whole network
-
-
-def _frozen_outputs(net: Network) -> tuple[list[Node], set[str]]:
-    """The outputs, with weights as constants and each product named for its layer; and the layers that must stay float.
-
-    Those are the ones that are called more than once, as a recurrent layer is: each call would need a copy.
-    """
-    graph = net._model.graph
-    values = dict(zip(graph.parameters.values(), net.get_weights(), strict=True))
-    layer_of = {graph.parameters[name]: layer for layer, names in graph.layers.items() for name in names}
-    calls: Counter[str] = Counter()
-    sources: dict[str, set[Node]] = {}
-
-    def rule(node: Node, original: Node) -> Node:
-        if node.op not in PRODUCTS:
-            return Node.constant(values[node]) if node in values else node
-        name = layer_of.get(passes.source_of(original.inputs[1]))
-        if name and original.inputs[1] in sources.setdefault(name, set()):
-            calls[name] += 1
-        if name:
-            sources[name].add(original.inputs[1])
-        return Node(node.op, node.inputs, node.attributes, node.shape, node.dtype, name)
-
-    return simplified(passes.rewrite(list(graph.outputs.values()), rule)), set(calls)
 
 
 def _ranges(outputs: Sequence[Node], samples: Samples) -> dict[Node, Range]:
@@ -109,13 +84,12 @@ def quantize(net: Network, samples: Data, *, keep_float: Sequence[str] = ()) -> 
     if unknown := [name for name in keep_float if name not in graph.layers]:
         raise ValueError(f"keep_float names {unknown}, but the layers are {net.layers}")
     rows = Samples(graph.inputs, samples)
-    outputs, repeated = _frozen_outputs(net)
+    outputs, repeated = frozen_outputs(graph, net.get_weights())
     ranges = _ranges(outputs, rows)
     marking = Marking(outputs, ranges, Fusion(True, {*keep_float, *repeated}))
     if not marking.layer_ends:
         raise ValueError("there is nothing to quantize: no dense or convolution layer is left to take int8 weights")
-    new_outputs = dict(zip(graph.outputs, integer_outputs(marking.outputs, marking.fusion), strict=True))
-    result = Graph(graph.inputs, new_outputs, {}, graph.classes, graph.labelled)
+    result = integer_graph(graph, marking.outputs, marking.fusion)
     small = Network._of(Model(result, []))
     small._model.losses = dict(net._model.losses)
     layers = list(dict.fromkeys(node.name for node in topological_order(outputs) if node.op in PRODUCTS and node.name))
