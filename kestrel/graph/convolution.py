@@ -20,6 +20,8 @@ Ints: TypeAlias = tuple[int, ...]
 Padding: TypeAlias = Sequence[tuple[int, int]]  # before and after, for each axis of space
 
 MAX_SPACE_RANK = 3
+MAX_GROUPS = 2**12  # each is three nodes, unless the convolution is depthwise
+MAX_POSITIONS = 2**26  # in a padded image; a mean keeps a divisor for each
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -27,12 +29,16 @@ def _spans(kernel: Sequence[int], dilation: Ints) -> list[int]:
     return [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
 
 
-def _windows_shape(x: Shape, kernel: Ints, stride: Ints, dilation: Ints) -> Shape:
-    """One entry for each window and channel."""
+def check_window(x: Shape, kernel: Ints, stride: Ints, dilation: Ints) -> None:
     if not 0 < len(x) - 2 == len(kernel) == len(stride) == len(dilation) <= MAX_SPACE_RANK or shapes.batch_axis(x):
         raise ValueError(f"a window of {kernel} needs a value shaped (batch, {len(kernel)} sizes, channels), got {x}")
     if any(type(n) is not int or not 0 < n < 2**31 for n in (*kernel, *stride, *dilation)):
         raise ValueError(f"kernel {kernel}, stride {stride} and dilation {dilation} must be whole numbers from 1 up")
+
+
+def _windows_shape(x: Shape, kernel: Ints, stride: Ints, dilation: Ints) -> Shape:
+    """One entry for each window and channel."""
+    check_window(x, kernel, stride, dilation)
     room = [size - span for size, span in zip(shapes.at(x[1:-1]), _spans(kernel, dilation), strict=True)]
     if min(room) < 0:
         raise ValueError(f"a window of {kernel} with dilation {dilation} does not fit in {x[1:-1]}, padding included")
@@ -141,6 +147,8 @@ def convolve(x: Node, w: Node, stride: Ints, dilation: Ints, padding: Padding, g
     x = pad(x, [(0, 0), *padding, (0, 0)])
     if groups == 1:
         return x.apply("conv", w, **window)
+    if groups > MAX_GROUPS:
+        raise ValueError(f"a convolution that is not depthwise takes up to {MAX_GROUPS:,} groups, got {groups:,}")
     each = filters // groups
     parts = [
         x[..., i * channels : (i + 1) * channels].apply("conv", w[..., i * each : (i + 1) * each], **window)
@@ -161,7 +169,9 @@ def pool(
     count_padding: bool = False,
 ) -> Node:
     """With `ceil_mode`, a last window may hang over the end, unless it would start past the data."""
-    _windows_shape(x.shape, (1,) * len(kernel), stride, dilation)
+    check_window(x.shape, kernel, stride, dilation)
+    if shapes.size(pad(x, [(0, 0), *padding, (0, 0)]).shape[1:-1]) > MAX_POSITIONS:
+        raise ValueError(f"{x.shape}, padded by {list(padding)}, has more than {MAX_POSITIONS:,} positions")
     margins, shares = [], []
     axes = zip(shapes.at(x.shape[1:-1]), padding, kernel, _spans(kernel, dilation), stride, dilation, strict=True)
     for size, (before, after), taps, span, step, gap in axes:

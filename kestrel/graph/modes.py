@@ -111,6 +111,8 @@ def fold_batch_norms(roots: Sequence[Node]) -> list[Node]:
         if passes.source_of(weights).op not in ("parameter", "constant"):
             return node
         factor = vectors[0] * _inverse_deviation(node)
-        return x.apply(layer.op, weights * factor, **layer.attributes) + _batch_norm(bias, *vectors, **node.attributes)
+        scaled = x.apply(layer.op, weights * factor, **layer.attributes)
+        scaled.name = layer.name
+        return scaled + _batch_norm(bias, *vectors, **node.attributes)
 
     return passes.rewrite(roots, rule)

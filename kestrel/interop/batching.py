@@ -32,6 +32,12 @@ def _batched(node: Node, inputs: list[Node]) -> Node:
     if node.op in ("sum", "max", "slice", "concatenate"):
         parts = [new.broadcast_to((BATCH, *old.shape)) for new, old in zip(inputs, node.inputs, strict=True)]
         return apply(node.op, *parts, **attributes | {"axis": attributes["axis"] + 1})
+    if node.op == "pad":
+        layout = {"starts": (0, *attributes["starts"]), "steps": (1, *attributes["steps"])}
+        return x.apply("pad", **attributes | layout | {"shape": (BATCH, *node.shape)})
+    if node.op in ("conv", "depthwise", "max_pool"):
+        images = x.reshape(shapes.merged(x.shape[:2]), *x.shape[2:])
+        return images.apply(node.op, *inputs[1:], **attributes).reshape(BATCH, *node.shape)
     raise ValueError(f"{node.op} cannot take one more axis")
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def _difference(net: Network, module: Any, arrays: Sequence[Array]) -> str | Non
     return None
 
 
-def _exported(module: Any, arrays: Sequence[Array], batched: Sequence[bool]) -> tuple[Source, bool]:
+def _exported(module: Any, arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Source, bool]:
     """The module as ONNX, and whether that holds for any number of rows: one that branches on it gets a range."""
     import torch
     from onnx_ir.passes.common import NameFixPass
@@ -63,10 +62,12 @@ def _exported(module: Any, arrays: Sequence[Array], batched: Sequence[bool]) -> 
     count, tensors = len(_outputs(module, arrays)), tuple(map(torch.tensor, arrays))
     names = ["output"] if count == 1 else [f"output{i}" for i in range(count)]
     free: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for tensor in itertools.compress(tensors, batched):
-        free[tensor] = {0: torch.export.Dim.AUTO}
+    for tensor, axis in zip(tensors, axes, strict=False):
+        if axis is not None:
+            free[tensor] = {axis: torch.export.Dim.AUTO}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about the exporter's own use of PyTorch
+        warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")  # and about nn.LSTM's own
         try:
             program = torch.export.export(module, tensors, dynamic_shapes=free)
             # Its optimizer would drop biases that are zero, which should still train.
@@ -80,19 +81,34 @@ def _exported(module: Any, arrays: Sequence[Array], batched: Sequence[bool]) -> 
     return Source(result.model_proto), bool(spans) and all(span.lower <= 2 and span.upper > 2**62 for span in spans)
 
 
-def _for_any_batch(module: Any, arrays: Sequence[Array]) -> Network | None:
-    """The network with the first axis as its batch, if that agrees with the module on more rows and on the example."""
+def _batch_axes(module: Any, arrays: Sequence[Array]) -> Iterator[list[int | None]]:
+    """Where each array's batch may lie: first, or second in a recurrent layer's states and time-major sequences."""
+    import torch
+
+    first, *others = arrays
+    recurrent = [each for each in module.modules() if isinstance(each, torch.nn.RNNBase)]
+    plain = [0 if array.shape[:1] == first.shape[:1] else None for array in arrays]
+    yield plain
+    if recurrent:
+        axis = int(first.ndim == 3 and not recurrent[0].batch_first)
+        places = [(array, int(array.ndim == 3)) for array in others]
+        axes = [axis, *(at if array.shape[at : at + 1] == (first.shape[axis],) else None for array, at in places)]
+        if axes != plain:
+            yield axes
+
+
+def _for_any_batch(module: Any, arrays: Sequence[Array], axes: Sequence[int | None]) -> Network | None:
+    """The network with these axes as its batch, if that agrees with the module on more rows and on the example."""
     from kestrel.interop.onnx.importer import import_model
 
     generator = np.random.default_rng(0)
-    batched = [array.shape[:1] == arrays[0].shape[:1] for array in arrays]
     larger = [
-        array.take(range(len(array) + EXTRA_ROWS), 0, mode="wrap") if rows else array
-        for array, rows in zip(arrays, batched, strict=True)
+        array if axis is None else array.take(range(array.shape[axis] + EXTRA_ROWS), axis, mode="wrap")
+        for array, axis in zip(arrays, axes, strict=True)
     ]
     larger = [np.asarray(array + generator.random(array.shape, np.float32)) for array in larger]
     with contextlib.suppress(Exception):  # whatever the cause, the example's own shape is tried next, and reports it
-        source, unbounded = _exported(module, larger, batched)
+        source, unbounded = _exported(module, larger, axes)
         net = import_model(source)
         if unbounded and not _difference(net, module, larger) and not _difference(net, module, arrays):
             return net
@@ -103,7 +119,8 @@ def from_torch(module: Any, example_input: Any) -> Network:
     """The module in evaluation mode, as a network that is checked against it. The module itself is not changed.
 
     `example_input` is a tensor or array, or a tuple of them for `forward`'s arguments. Its first axis is the batch
-    if the rows are independent; otherwise the network takes exactly the example's shape.
+    if the rows are independent, or its second where a recurrent layer has it there; otherwise the network takes
+    exactly the example's shape.
 
     >>> import torch
     >>> module = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
@@ -124,8 +141,9 @@ def from_torch(module: Any, example_input: Any) -> Network:
     arrays = [np.array(x.detach().cpu().float().numpy() if isinstance(x, torch.Tensor) else x, "f") for x in given]
     if not arrays or not all(array.size for array in arrays):
         raise ValueError(f"the example is empty: its shapes are {[array.shape for array in arrays]}")
-    if arrays[0].ndim > 1 and (net := _for_any_batch(module, arrays)):
-        return net
+    for axes in _batch_axes(module, arrays) if arrays[0].ndim > 1 else ():
+        if net := _for_any_batch(module, arrays, axes):
+            return net
     source, _ = _exported(module, arrays, ())
     net = import_model(source, add_batch=all(array.ndim <= 1 for array in arrays))
     if difference := _difference(net, module, arrays):

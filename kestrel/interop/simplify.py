@@ -8,6 +8,7 @@ from kestrel.graph.node import Node, apply
 
 ROUNDING = 3e-7  # how far a float32 constant may lie from the number that it stands for, relatively
 MAX_PEELED = 3  # the scalings and shifts that exporters put around one factor of a GELU
+GATED = {"sigmoid": "silu", "hard_sigmoid": "hard_swish"}  # x times the first is the second
 
 
 def scalar(node: Node) -> float | None:
@@ -55,8 +56,8 @@ def _gelu(factor: Node, cdf: Node) -> Node | None:
 
 def _multiply(node: Node) -> Node:
     for a, b in _both_ways(node):
-        if b.op == "sigmoid" and b.inputs[0] is a:
-            return a.apply("silu")
+        if b.op in GATED and b.inputs[0] is a:
+            return a.apply(GATED[b.op])
         if gelu := _gelu(a, b):
             return gelu
     for x, scale, shift in _affine_forms(node):  # times one, or a GELU that was doubled and is now halved
@@ -67,6 +68,16 @@ def _multiply(node: Node) -> Node:
 
 def _add(node: Node) -> Node:
     return next((a for a, b in _both_ways(node) if scalar(b) == 0 and a.shape == node.shape), node)
+
+
+def _divide(node: Node) -> Node:
+    x, divisor = node.inputs
+    return x if scalar(divisor) == 1 and x.shape == node.shape else node
+
+
+def _minimum(node: Node) -> Node:
+    pairs = [(a, b) for a, b in _both_ways(node) if a.op == "relu" and a.shape == node.shape]
+    return next((a.inputs[0].apply("relu6") for a, b in pairs if scalar(b) == 6), node)
 
 
 def two_classes(logit: Node) -> Node:
@@ -99,6 +110,8 @@ def _transpose(node: Node) -> Node:
 RULES = {
     "multiply": _multiply,
     "add": _add,
+    "divide": _divide,
+    "minimum": _minimum,
     "concatenate": _concatenate,
     "reshape": _reshape,
     "transpose": _transpose,

@@ -23,6 +23,9 @@ REFUSED = {
     r"training_dropout(?!_zero_ratio)|batchnorm.*training_mode": "training.mode",
     r"logsoftmax.*expanded_ver29": "got int32|computes with int64",
     r"(mish|softplus).*expanded_ver29|log_sum_exp_empty_set_expanded": "to float64 at run time",
+    r"maxpool_with_argmax": "2 outputs, and 1 are supported",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "overhangs",
+    r"lstm_with_peepholes": "peepholes",
 }
 EMPTY = "must have from 1 to|is empty|multiplies along"  # for a case that takes or gives an empty tensor
 WITHOUT_CASES = {"Scaler", "SequenceAt", "ZipMap"}
@@ -59,7 +62,7 @@ def bound(case, weights):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     ops = {node.op_type for node in model.graph.node}
-    weights = weights or not ops.isdisjoint({"BatchNormalization", "Dropout"}) or "pow_types_int" in case.name
+    weights = weights or not ops.isdisjoint({"BatchNormalization", "Dropout", "Pad"}) or "pow_types_int" in case.name
     inputs = {}
     for i, (info, value) in enumerate(zip(model.graph.input, map(as_array, case.data_sets[0][0]), strict=True)):
         if value.dtype == np.float32 and not (i and weights) and not ops <= CONSTANT_ONLY:

@@ -1,5 +1,6 @@
 """Exported files pass the checker, run in ONNX Runtime and import again."""
 
+import numpy as np
 import pytest
 
 import kestrel as ks
@@ -10,6 +11,7 @@ onnx = pytest.importorskip("onnx")
 from kestrel.interop.onnx.exporter import EXPORTS  # noqa: E402
 
 UNARY = "sqrt exp expm1 log log1p tanh erf abs relu sigmoid silu gelu softplus softmax log_softmax argmax"
+UNARY += " relu6 hard_sigmoid hard_swish"
 BINARY = "add subtract multiply divide power greater equal keep drop maximum minimum elu leaky_relu"
 POSITIVE = ("sqrt", "log", "log1p", "power")
 
@@ -29,6 +31,11 @@ EXPRESSIONS = {
     "broadcast": lambda x: x[:, :1].broadcast_to(x.shape) + ks.Node.constant(2).broadcast_to(x.shape),
     "index": lambda x: x.apply("argmax").apply("to_float"),
     "input itself": lambda x: x,
+    "conv": lambda x: ks.Conv1D(5, 2, 2, [(2, 1)], dilation=2)(x),
+    "depthwise": lambda x: ks.Conv1D(3, 3, padding="same", groups=3)(x),
+    "max pool": lambda x: ks.MaxPool1D(2, 2, 1, dilation=2, ceil_mode=True)(x),
+    "average pool": lambda x: ks.AveragePool1D(3, 1, "same")(x),
+    "pad": lambda x: ks.Pad([(1, 2)], value=3)(ks.Pad(2, "reflect")(x)),
 }
 
 
@@ -43,6 +50,28 @@ def test_export_is_valid_and_gives_the_same_answers(expression, agrees, tmp_path
     for rows in (1, 5):
         agrees(net, path, (rows, 4, 3))
         agrees(again, path, (rows, 4, 3))
+
+
+def convolutional(x):
+    h = ks.relu6(ks.BatchNorm()(ks.Conv2D(8, 3, padding="same")(x)))
+    h = ks.MaxPool2D(2)(h + ks.Conv2D(8, (1, 3), padding="same", groups=2)(h))
+    h = ks.AveragePool2D(2, 1, dilation=2)(ks.PReLU()(ks.Conv2D(16, 2, groups=8)(h)))
+    return ks.Dense(3)(ks.concatenate([ks.Flatten()(h), ks.GlobalMaxPool()(h)]))
+
+
+def recurrent(x):
+    return ks.LSTM(4)(ks.LayerNorm()(ks.GRU(5, sequences=True, bidirectional=True)(x)))
+
+
+@pytest.mark.parametrize(("build", "shape"), [(convolutional, (9, 10, 2)), (recurrent, (5, 2))])
+def test_network_of_layers_is_valid_and_gives_the_same_answers(build, shape, agrees, tmp_path):
+    x, path, rng = ks.Input(shape), tmp_path / "model.onnx", np.random.default_rng(0)
+    net = ks.Network.from_graph(x, build(x), seed=0)
+    net.set_weights([w + rng.uniform(0, 0.1, w.shape) for w in net.get_weights()])
+    ks.export_onnx(net, path)
+    onnx.checker.check_model(path, full_check=True)
+    agrees(net, path, (3, *shape))
+    agrees(ks.load(path), path, (3, *shape))
 
 
 def test_every_op_that_a_network_may_hold_can_be_exported():

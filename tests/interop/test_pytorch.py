@@ -124,3 +124,72 @@ def test_module_that_depends_on_the_batch_keeps_the_examples_shape(function, cou
 def test_module_that_cannot_be_followed_is_refused(function, cause):
     with pytest.raises(ks.FormatError, match=cause):
         ks.from_torch(Function(function), rows(2, 3))
+
+
+def small_cnn():
+    torch.manual_seed(0)
+    module = nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1, padding_mode="reflect", bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU6(),
+        nn.MaxPool2d(3, 2, ceil_mode=True),
+        nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8),
+        nn.Hardswish(),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+        nn.Conv2d(8, 6, 1, groups=2),
+        nn.PReLU(6),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.SELU(),
+        nn.Linear(6, 2),
+        nn.Hardsigmoid(),
+    )
+    module(rows(8, 3, 12, 12) * 3 + 1)  # gives the batch normalisation statistics
+    return module.eval()
+
+
+class Recurrent(nn.Module):
+    """Time-major, with an initial state."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gru, self.lstm = nn.GRU(3, 4, num_layers=2), nn.LSTM(4, 5, bidirectional=True, batch_first=True)
+
+    def forward(self, x, h):
+        y, h = self.gru(x, h)
+        y, (_, c) = self.lstm(y.transpose(0, 1))
+        return y[:, -1], h, c
+
+
+CNN_LAYERS, RECURRENT_LAYERS = ["conv2d_0", "conv2d_1", "conv2d_2", "dense0"], ["gru0", "gru1", "lstm0"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize(
+    ("make", "shapes", "layers"),
+    [
+        (small_cnn, lambda n: [(n, 3, 12, 12)], CNN_LAYERS),
+        (Recurrent, lambda n: [(6, n, 3), (2, n, 4)], RECURRENT_LAYERS),
+    ],
+)
+def test_exported_layers_for_one_row_take_any_number(make, shapes, layers, dynamo, agrees, tmp_path):
+    module, path = make().eval(), tmp_path / "model.onnx"
+    torch.onnx.export(module, tuple(rows(*shape) for shape in shapes(1)), path, verbose=False, dynamo=dynamo)
+    net = ks.load(path)
+    assert net.layers == layers
+    agrees(net, path, *shapes(1))
+    assert_same(net, module, *[rows(*shape) for shape in shapes(5)])
+
+
+def test_convolutional_module():
+    net = ks.from_torch(small_cnn(), rows(1, 3, 12, 12))
+    assert net.layers == CNN_LAYERS
+    assert_same(net, small_cnn(), rows(7, 3, 12, 12))
+
+
+def test_recurrent_module_has_its_batch_on_the_second_axis():
+    net = ks.from_torch(Recurrent(), (rows(6, 1, 3), rows(2, 1, 4)))
+    assert (net.inputs, net.layers) == ({"x": (6, None, 3), "h": (2, None, 4)}, RECURRENT_LAYERS)
+    assert_same(net, Recurrent(), rows(6, 7, 3), rows(2, 7, 4))

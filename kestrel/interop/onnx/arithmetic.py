@@ -147,6 +147,8 @@ def _absolute(x: Array) -> Any:
 
 
 def _hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:
+    if (np.float32(alpha), beta) == (np.float32(1 / 6), 0.5):
+        return x.apply("hard_sigmoid")
     return (x * alpha + beta).apply("relu").apply("minimum", 1)
 
 
@@ -158,7 +160,7 @@ _unary("Abs", abs, _absolute)
 _unary("Reciprocal", lambda x: 1 / x, np.reciprocal)
 _unary("Softsign", lambda x: x / (abs(x) + 1))
 _unary("Mish", lambda x: x * x.apply("softplus").apply("tanh"))
-_unary("HardSwish", lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5))
+_unary("HardSwish", lambda x: x.apply("hard_swish"))
 _unary("Floor", None, np.floor)
 _unary("Ceil", None, np.ceil)
 

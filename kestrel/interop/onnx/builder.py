@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -72,9 +73,10 @@ def rule(*ops: str, note: str = "", **only: tuple[Any, ...]) -> Callable[[Functi
 class Product(NamedTuple):
     """A node that is a layer's result, with what it was made from."""
 
-    x: Node
+    run: Callable[[Node], Node]  # from a weight to the product, with the layer's outputs on the last axis
     weight: Node
-    bias: Node | None
+    axis: int  # of the node, where those outputs lie
+    bias: Node | None = None
 
 
 class Builder:
@@ -86,8 +88,9 @@ class Builder:
         self.classes: list[Any] = []
         self.parameters: dict[Node, tuple[Node, str, Array]] = {}  # the first parameter of its layer, role, values
         self.products: dict[Node, Product] = {}
+        self.kinds: dict[Node, str] = {}  # how a layer's name starts, by its first parameter
         self._flags: set[Node] = set()
-        self._shared: dict[Hashable, Node] = {}
+        self._shared: dict[Hashable, tuple[Node, Array]] = {}  # the array keeps the address in its key in use
         self._limit = FOLDED_ELEMENTS + TENSOR_COPIES * file_elements
         self._spent = 0
 
@@ -130,35 +133,46 @@ class Builder:
             values[node] = compiler.run_op(node, [values[x] for x in node.inputs]) if node.inputs else node.array
         return values[root]
 
-    def parameter(self, array: Array, role: str, layer: Node | None = None) -> Node:
-        """A trainable array. `layer` is the first parameter of its layer; one tensor in one role is shared."""
-        key = (array.__array_interface__["data"][0], array.shape, array.strides, role, layer)
+    def parameter(
+        self, array: Array, role: str, layer: Node | None = None, kind: str = "dense", source: Array | None = None
+    ) -> Node:
+        """A trainable array. `layer` is the first parameter of its layer; one tensor in one role is shared.
+
+        `source` is the file's tensor, where the array was computed from one.
+        """
+        source = array if source is None else source
+        key = (source.__array_interface__["data"][0], source.shape, source.strides, role, layer)
         if key not in self._shared:
             if array.dtype != np.float32:
                 raise ValueError(f"its {role} holds {array.dtype}, and only float32 is supported")
             self.spend(array.size)
             if not np.isfinite(array).all():
                 raise ValueError(f"its {role} holds a value that is not finite")
-            node = self._shared[key] = Node("parameter", (), {}, array.shape)
-            self.parameters[node] = (layer or node, role, array)
-        return self._shared[key]
+            node = Node("parameter", (), {}, array.shape)
+            self._shared[key], self.parameters[node] = (node, source), (layer or node, role, array)
+            self.kinds.setdefault(layer or node, kind)
+        return self._shared[key][0]
+
+    def layer(self, kind: str, run: Callable[[Node], Node], weight: Array, axis: int = -1) -> Node:
+        """run(the weight as a parameter), with its last axis moved to `axis`."""
+        parameter = self.parameter(weight, "weight", kind=kind)
+        result = run(parameter).moveaxis(-1, axis)
+        self.products[result] = Product(run, parameter, shapes.checked_axis(axis, result.shape))
+        return result
 
     def dense(self, x: Node, weight: Array) -> Node:
-        parameter = self.parameter(weight, "weight")
-        result = x @ parameter
-        self.products[result] = Product(x, parameter, None)
-        return result
+        return self.layer("dense", x.__matmul__, weight)
 
     def with_bias(self, x: Value, bias: Value) -> Node | None:
         """x + bias with a trainable bias, if x is a layer that lacks one and this fits it."""
         if not isinstance(x, Node) or not isinstance(bias, np.ndarray) or x not in self.products:
             return None
-        product = self.products[x]
-        fits = 0 < bias.ndim <= len(x.shape) and bias.shape == shapes.padded(x.shape[-1:], bias.ndim)
-        if product.bias or not fits or not np.isfinite(bias).all():
+        product, rank = self.products[x], len(x.shape)
+        wanted = shapes.replaced((1,) * rank, product.axis, x.shape[product.axis])
+        if product.bias or not bias.ndim or shapes.padded(bias.shape, rank) != wanted or not np.isfinite(bias).all():
             return None
         parameter = self.parameter(bias.reshape(-1), "bias", product.weight)
-        result = x + parameter
+        result = (x.moveaxis(product.axis, -1) + parameter).moveaxis(-1, product.axis)
         self.products[result] = product._replace(bias=parameter)
         return result
 
@@ -176,7 +190,12 @@ class Builder:
             if node in used:
                 roles = layers.setdefault(layer, {})
                 roles[f"{role}{len(roles)}" if role in roles else role] = node
-        return {f"dense{i}.{role}": node for i, roles in enumerate(layers.values()) for role, node in roles.items()}
+        named, counts = dict[str, Node](), Counter[str]()
+        for layer, roles in layers.items():
+            kind = self.kinds[layer]
+            named |= {f"{kind}{counts[kind]}.{role}": node for role, node in roles.items()}
+            counts[kind] += 1
+        return named
 
 
 def constant(value: Value | None, role: str) -> Array:

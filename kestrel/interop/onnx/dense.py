@@ -61,13 +61,12 @@ def _batch_normalization(b: Builder, x: Value, *given: Value, epsilon: float = 1
         raise ValueError("it is in training mode")
     gamma, beta, mean, variance = (constant(each, "statistics").astype(np.float64) for each in given)
     scale, node = gamma / np.sqrt(variance + epsilon), b.node(x)
-    product = b.products.get(node)
-    if product and b.sole_reader and len(node.shape) == 2:
+    product, channels = b.products.get(node), (-1, *[1] * (len(node.shape) - 2))
+    if product and b.sole_reader and product.axis == 1:
         weight: Array = b.parameters[product.weight][2]
         bias = b.parameters[product.bias][2] if product.bias else 0
-        folded = b.dense(product.x, (weight * scale).astype(np.float32))
-        return b.node(add(b, folded, ((bias - mean) * scale + beta).astype(np.float32)))
-    channels = (-1, *[1] * (len(node.shape) - 2))
+        folded = b.layer(b.kinds[product.weight], product.run, (weight * scale).astype(np.float32), axis=1)
+        return b.node(add(b, folded, ((bias - mean) * scale + beta).astype(np.float32).reshape(channels)))
     return (node - mean.reshape(channels)) * scale.reshape(channels) + beta.reshape(channels)
 
 

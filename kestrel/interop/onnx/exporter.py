@@ -1,6 +1,7 @@
 """Writes a graph as ONNX. An op with no entry in `EXPORTS` is written as its formula."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from onnx import TensorProto, helper
 
 import kestrel
 from kestrel.graph import passes, shapes
+from kestrel.graph.convolution import Ints
 from kestrel.graph.model import Graph
 from kestrel.graph.node import OPS, Array, Node, topological_order
 from kestrel.graph.shapes import Batch, Shape
 from kestrel.interop.onnx.reader import CLASSES_KEY, MAX_FILE_BYTES
+from kestrel.interop.simplify import scalar
 
 OPSET, IR_VERSION = 17, 8  # old enough for most runtimes
 
@@ -81,6 +84,38 @@ def _slice(w: Writer, node: Node, x: str, *, axis: int, start: int, count: int, 
     return w.op("Slice", x, *map(w.integers, (start, end if end >= 0 else -(2**63), axis, step)))
 
 
+def _pad(
+    w: Writer, node: Node, x: str, *, shape: Shape, starts: Sequence[int], steps: Sequence[int], value: float
+) -> str:
+    if set(steps) != {1}:
+        raise ValueError(f"pad with steps of {steps} cannot be exported to ONNX")
+    ends = np.subtract(shapes.at(shape), shapes.at(node.inputs[0].shape)) - starts
+    return w.op("Pad", x, w.integers(*starts, *ends), w.constant(value))
+
+
+def _window(w: Writer, op: str, node: Node, x: str, *weights: str, **attributes: Any) -> str:
+    """An op that has its channels first. Runtimes cancel the transposes between two of them."""
+    last = len(node.shape) - 1
+    x = w.op("Transpose", x, perm=[0, last, *range(1, last)])
+    result = w.op(op, x, *weights, strides=node.attributes["stride"], **attributes)
+    return w.op("Transpose", result, perm=[0, *range(2, last + 1), 1])
+
+
+def _conv(w: Writer, node: Node, x: str, weight: str, *, dilation: Ints, group: int = 1, **_: Ints) -> str:
+    rank = len(dilation)
+    weight = w.op("Transpose", weight, perm=[rank + 1, rank, *range(rank)])
+    return _window(w, "Conv", node, x, weight, dilations=dilation, group=group)
+
+
+def _depthwise(w: Writer, node: Node, x: str, weight: str, *, dilation: Ints, **_: Ints) -> str:
+    *kernel, channels = shapes.at(node.inputs[1].shape)
+    if (share := scalar(node.inputs[1])) is not None and set(dilation) == {1}:  # AveragePool dilates from opset 19
+        mean = _window(w, "AveragePool", node, x, kernel_shape=kernel)
+        return w.op("Mul", mean, w.constant(share * math.prod(kernel)))
+    weight = w.op("Reshape", weight, w.integers(*kernel, 1, channels))
+    return _conv(w, node, x, weight, dilation=dilation, group=channels)
+
+
 EXPORTS: dict[str, Export] = {
     **{op: _plain(op.capitalize()) for op in ("add", "sqrt", "exp", "log", "tanh", "erf", "abs", "relu", "sigmoid")},
     "subtract": _plain("Sub"),
@@ -90,6 +125,9 @@ EXPORTS: dict[str, Export] = {
     "maximum": _plain("Max"),
     "minimum": _plain("Min"),
     "softplus": _plain("Softplus"),
+    "relu6": lambda w, node, x: w.op("Clip", x, w.constant(0), w.constant(6)),
+    "hard_sigmoid": _plain("HardSigmoid", alpha=1 / 6, beta=0.5),
+    "hard_swish": _plain("HardSwish"),
     "elu": _with_alpha("Elu"),
     "leaky_relu": _with_alpha("LeakyRelu"),
     "greater": _comparison("Greater"),
@@ -112,6 +150,12 @@ EXPORTS: dict[str, Export] = {
     "broadcast": lambda w, node, x, shape: w.op("Expand", x, w.shape(shape)),
     "slice": _slice,
     "concatenate": _plain("Concat"),
+    "pad": _pad,
+    "conv": _conv,
+    "depthwise": _depthwise,
+    "max_pool": lambda w, node, x, kernel, stride, dilation: _window(
+        w, "MaxPool", node, x, kernel_shape=kernel, dilations=dilation
+    ),
 }
 
 

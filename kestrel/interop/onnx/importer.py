@@ -1,9 +1,11 @@
 """Lowers an ONNX model to a network, with a batch axis wherever its rows are independent."""
 
 import contextlib
+import itertools
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from kestrel.interop.batching import Lift, with_batch, with_batch_for_one
 from kestrel.interop.onnx import table
 from kestrel.interop.onnx.arithmetic import flags_as_integers
 from kestrel.interop.onnx.builder import MAX_LISTED, Builder, Labels, Value
-from kestrel.interop.onnx.reader import CLASSES_KEY, DAMAGE, Call, Source, dims_advice
+from kestrel.interop.onnx.reader import CLASSES_KEY, DAMAGE, Body, Call, Source, dims_advice
 from kestrel.interop.simplify import simplify
 from kestrel.model import Model
 from kestrel.network import Network
@@ -38,6 +40,8 @@ def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Valu
     b.output_count = len(call.outputs)
     with np.errstate(all="ignore"):
         result = rule.lower(b, *inputs, **attributes)
+    if isinstance(result, Body):
+        return _lower_branch(b, result, dict(zip(call.inputs, inputs, strict=True)), len(call.outputs))
     results = (result if isinstance(result, list) else [result])[: b.output_count]
     if any(call.outputs[len(results) :]):
         raise ValueError(f"it has {b.output_count} outputs, and {len(results)} are supported")
@@ -48,11 +52,20 @@ def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Valu
     return [b.folded(value) if isinstance(value, Node) else value for value in results]
 
 
-def _lower_calls(b: Builder, source: Source, values: dict[str, Value], refused: set[str]) -> list[str]:
+def _lower_branch(b: Builder, body: Body, outer: Mapping[str, Any], output_count: int) -> list[Value]:
+    values = {**{name: outer[name] for name in body.captured}, **body.constants}
+    if problems := _lower_calls(b, body, values, set()):
+        raise ValueError(f"in its branch, {'; '.join(problems)}")
+    if len(body.outputs) != output_count:
+        raise ValueError(f"it has {output_count} outputs, and its branch has {len(body.outputs)}")
+    return [values[name] for name in body.outputs]
+
+
+def _lower_calls(b: Builder, body: Body, values: dict[str, Value], refused: set[str]) -> list[str]:
     """Adds every node's results to `values`, and returns the problems. What follows from a refused value is skipped."""
-    readers = Counter([name for call in source.calls for name in call.inputs] + source.outputs)
+    readers = Counter([name for call in body.calls for name in call.inputs] + body.outputs + body.captured)
     problems = []
-    for call in source.calls:
+    for call in body.calls:
         found = table.unsupported(call)
         if not found and refused.isdisjoint(call.inputs):
             try:
@@ -88,7 +101,7 @@ def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, 
     try:
         inputs = {name: Node("input", (), {}, shapes.checked_shape(shape)) for name, shape in given.items()}
         values: dict[str, Value] = {**source.constants, **inputs}
-        problems = [*bad_inputs.values(), *_lower_calls(b, source, values, set(bad_inputs))]
+        problems = [*bad_inputs.values(), *_lower_calls(b, source.body, values, set(bad_inputs))]
         outputs = {}
         for name in source.outputs if not problems else ():
             try:
@@ -111,8 +124,19 @@ def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, 
         raise _refusal([f"{error!s:.400}"]) from error
 
 
-def _batch_for_one(shape: Shape) -> Shape:
-    return shapes.replaced(shape, shape.index(1), BATCH) if 1 in shape else shape
+def _batch_for_one(shape: Shape, start: int) -> Shape:
+    """In place of the first 1 from axis `start` on, or failing that of an earlier one."""
+    ones = sorted((axis for axis, dim in enumerate(shape) if dim == 1), key=lambda axis: axis < start)
+    return shapes.replaced(shape, ones[0], BATCH) if ones else shape
+
+
+def _batches_for_one(source: Source, given: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
+    """Where the batch may lie in a file for one row. Recurrent ops have it second, in sequences and in states."""
+    first = next(iter(given))
+    recurrent = any(call.op in ("LSTM", "GRU") for call in source.calls)
+    for axis, others in itertools.product((0, 1) if recurrent else (0,), repeat=2):
+        if given[first][axis : axis + 1] == (1,):
+            yield {name: _batch_for_one(shape, axis if name == first else others) for name, shape in given.items()}
 
 
 def import_model(source: Source, dims: Mapping[str, int] | None = None, add_batch: bool = True) -> Network:
@@ -132,10 +156,12 @@ def import_model(source: Source, dims: Mapping[str, int] | None = None, add_batc
     with contextlib.suppress(FormatError):
         if add_batch and all(len(shape) <= 1 for shape in given.values()):
             return _network(source, given, lift=with_batch)
-        if add_batch and next(iter(given.values()))[:1] == (1,):
+        rearranges = False
+        for batched in _batches_for_one(source, given) if add_batch else ():
             try:
-                return _network(source, {name: _batch_for_one(shape) for name, shape in given.items()}, one_row=True)
+                return _network(source, batched, one_row=True)
             except FormatError as error:
-                if _only_rearranges(error):
-                    return _network(source, given, lift=with_batch_for_one)
+                rearranges |= _only_rearranges(error)
+        if rearranges:
+            return _network(source, given, lift=with_batch_for_one)
     return _network(source, given)

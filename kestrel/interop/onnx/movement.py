@@ -22,6 +22,7 @@ from kestrel.interop.onnx.builder import (
     rule,
     settled,
 )
+from kestrel.interop.onnx.reader import Body
 
 INDEX_NOTE = "constant indices, or class labels by ArgMax"
 SEQUENCE_NOTE = "a sequence is only split and picked from"
@@ -33,7 +34,7 @@ def _movable(x: Value) -> Any:
     return x
 
 
-def _reshaped(b: Builder, x: Value, shape: Sequence[Any]) -> Value:
+def reshaped(b: Builder, x: Value, shape: Sequence[Any]) -> Value:
     if isinstance(x, Labels):
         return x._replace(indices=x.indices.reshape(shape))
     if isinstance(x, np.ndarray):
@@ -106,6 +107,12 @@ def _identity(b: Builder, x: Value) -> Value:
     return x
 
 
+@rule("If", note="a condition that folds to a constant")
+def _if(b: Builder, condition: Value, *captured: Value, then_branch: Body, else_branch: Body) -> Body:
+    """The importer lowers the branch in this node's place."""
+    return then_branch if constant(condition, "condition").item() else else_branch
+
+
 @rule("Dropout", note="not in training mode; stays off in fine-tuning")
 def _dropout(
     b: Builder, x: Value, rate: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int = 0
@@ -126,13 +133,13 @@ def _reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value
         ones = [i for i, dim in enumerate(known) if dim == 1 and shapes.size(known[:i]) == before]
         if ones:
             wanted = list(shapes.replaced(known, min(ones, key=lambda i: abs(i - axis)), shapes.BATCH))
-    return _reshaped(b, x, wanted)
+    return reshaped(b, x, wanted)
 
 
 @rule("Flatten")
 def _flatten(b: Builder, x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == len(x.shape) else shapes.checked_axis(axis, x.shape)
-    return _reshaped(b, x, [shapes.merged(x.shape[:axis]), shapes.merged(x.shape[axis:])])
+    return reshaped(b, x, [shapes.merged(x.shape[:axis]), shapes.merged(x.shape[axis:])])
 
 
 @rule("Squeeze")
@@ -143,7 +150,7 @@ def _squeeze(b: Builder, x: Value, given: Value | None = None, *, axes: list[int
     chosen = {shapes.checked_axis(axis, x.shape) for axis in listed or [i for i, d in enumerate(x.shape) if d == 1]}
     if any(x.shape[axis] != 1 for axis in chosen):
         raise ValueError(f"axes {sorted(chosen)} of shape {x.shape} do not all have length 1")
-    return _reshaped(b, x, [dim for axis, dim in enumerate(x.shape) if axis not in chosen])
+    return reshaped(b, x, [dim for axis, dim in enumerate(x.shape) if axis not in chosen])
 
 
 @rule("Unsqueeze")
@@ -152,7 +159,7 @@ def _unsqueeze(b: Builder, x: Value, given: Value | None = None, *, axes: list[i
     ranked, shape = shapes.checked_shape((1,) * (len(x.shape) + len(listed))), list(x.shape)
     for axis in sorted(shapes.checked_axis(axis, ranked) for axis in listed):
         shape.insert(axis, 1)
-    return _reshaped(b, x, shape)
+    return reshaped(b, x, shape)
 
 
 @rule("Transpose")
@@ -172,8 +179,8 @@ def _tile(b: Builder, x: Value, repeats: Value) -> Value:
             if isinstance(dim, Batch):
                 raise ValueError("it repeats the batch")
             before, after = x.shape[:axis], x.shape[axis + 1 :]
-            spread = _broadcast(b, _reshaped(b, x, (*before, 1, dim, *after)), (*before, count, dim, *after))
-            x = _reshaped(b, spread, (*before, count * dim, *after))
+            spread = _broadcast(b, reshaped(b, x, (*before, 1, dim, *after)), (*before, count, dim, *after))
+            x = reshaped(b, spread, (*before, count * dim, *after))
     return x
 
 
@@ -310,7 +317,7 @@ def _gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
     runs = _runs((chosen.ravel() % length).tolist()) or [range(0)]
     b.spend(len(runs), NODE_ELEMENTS)
     parts = [b.node(x).apply("slice", axis=axis, start=run.start, count=len(run), step=run.step) for run in runs]
-    return _reshaped(b, _concat(b, *parts, axis=axis), shape)
+    return reshaped(b, _concat(b, *parts, axis=axis), shape)
 
 
 @rule("GatherND", note="constant indices")
@@ -321,13 +328,13 @@ def _gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> 
     columns = [*np.indices(chosen.shape[:-1], sparse=True)[:batch_dims], *np.moveaxis(chosen, -1, 0)]
     lengths = [_fixed_length(x, axis) for axis in range(len(columns))]
     flat = np.ravel_multi_index([i + (i < 0) * length for i, length in zip(columns, lengths, strict=True)], lengths)
-    return _gather(b, _reshaped(b, x, (math.prod(lengths), *x.shape[len(lengths) :])), np.asarray(flat))
+    return _gather(b, reshaped(b, x, (math.prod(lengths), *x.shape[len(lengths) :])), np.asarray(flat))
 
 
 @rule("ArrayFeatureExtractor", note=INDEX_NOTE)
 def _array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
-    result = _gather(b, x, _reshaped(b, indices, [-1]), axis=-1)
-    return _reshaped(b, result, (1, *result.shape)) if len(x.shape) == 1 else result
+    result = _gather(b, x, reshaped(b, indices, [-1]), axis=-1)
+    return reshaped(b, result, (1, *result.shape)) if len(x.shape) == 1 else result
 
 
 @rule("ZipMap", note="gives a rows-by-classes array")

@@ -25,7 +25,10 @@ DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class Call(NamedTuple):
-    """One node. An op from outside the standard domains has its domain in its name."""
+    """One node. An op from outside the standard domains has its domain in its name.
+
+    What its subgraphs capture follows its own inputs.
+    """
 
     op: str
     name: str
@@ -37,13 +40,22 @@ class Call(NamedTuple):
         return f"{self.op} {self.name or next(iter(self.outputs), '')!r:.80}"
 
 
+class Body(NamedTuple):
+    """A graph or a subgraph, without what its outputs do not need."""
+
+    calls: list[Call]
+    constants: dict[str, Array]
+    outputs: list[str]
+    captured: list[str]  # what it reads and does not make
+
+
 def type_name(code: int) -> str:
     return str(TensorProto.DataType.Name(code)).lower() if code in TensorProto.DataType.values() else f"type {code}"
 
 
 class Source:
     def __init__(self, model: onnx.ModelProto, folder: Path | None = None) -> None:
-        self._folder, self._side_bytes = folder, 0
+        self._folder, self._side_bytes, self._nodes = folder, 0, 0
         self.elements = 0  # in all of its tensors
         graph = model.graph
         if not graph.output:
@@ -55,33 +67,41 @@ class Source:
         if self.opset is not None and not OLDEST_OPSET <= self.opset <= newest:
             advice = "upgrade the onnx package" if self.opset > newest else "convert it with onnx.version_converter"
             raise FormatError(f"it has opset {self.opset}, outside {OLDEST_OPSET} to {newest}; {advice}")
-        if len(graph.node) > MAX_NODES:
-            raise FormatError(f"it has {len(graph.node):,} nodes, and the limit is {MAX_NODES:,}")
-        if graph.sparse_initializer:
-            raise FormatError("it has sparse initializers, which are not supported")
 
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
-        self.outputs = [value.name for value in graph.output]
         self.boolean_outputs = {v.name for v in graph.output if v.type.tensor_type.elem_type == TensorProto.BOOL}
-        needed, self.calls = set(self.outputs), list[Call]()
-        for node in reversed(graph.node):
-            if not needed.isdisjoint(filter(None, node.output)):
-                needed.update(node.input)
-                self.calls.append(self._call(node))
-        self.calls.reverse()
-        self.constants = {tensor.name: self._array(tensor) for tensor in graph.initializer if tensor.name in needed}
+        self.calls, self.constants, self.outputs, _ = self.body = self._body(graph)
         stored = {tensor.name for tensor in graph.initializer}
         self.inputs = {value.name: value.type.tensor_type for value in graph.input if value.name not in stored}
+
+    def _body(self, graph: onnx.GraphProto) -> Body:
+        self._nodes += len(graph.node)
+        if self._nodes > MAX_NODES:
+            raise FormatError(f"it has {self._nodes:,} nodes, and the limit is {MAX_NODES:,}")
+        if graph.sparse_initializer:
+            raise FormatError("it has sparse initializers, which are not supported")
+        outputs = [value.name for value in graph.output]
+        needed, calls = set(outputs), list[Call]()
+        for node in reversed(graph.node):
+            if not needed.isdisjoint(filter(None, node.output)):
+                calls.append(self._call(node))
+                needed.update(calls[-1].inputs)
+        constants = {tensor.name: self._array(tensor) for tensor in graph.initializer if tensor.name in needed}
+        own = {"", *constants, *(value.name for value in graph.input), *(name for c in calls for name in c.outputs)}
+        return Body(calls[::-1], constants, outputs, sorted(needed - own))
 
     def _call(self, node: onnx.NodeProto) -> Call:
         op = node.op_type if node.domain in ("", "ai.onnx", "ai.onnx.ml") else f"{node.domain}.{node.op_type}"
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        return Call(op, node.name, list(node.input), list(node.output), attributes)
+        captured = [name for value in attributes.values() if isinstance(value, Body) for name in value.captured]
+        return Call(op, node.name, [*node.input, *captured], list(node.output), attributes)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if attribute.type == AttributeProto.TENSOR:
             return self._array(value)
+        if attribute.type == AttributeProto.GRAPH:
+            return self._body(value)
         if attribute.type == AttributeProto.STRINGS:
             return [each.decode() for each in value]
         return value.decode() if attribute.type == AttributeProto.STRING else value
@@ -121,8 +141,9 @@ class Source:
     def input_shapes(self, dims: Mapping[str, int]) -> tuple[dict[str, Shape], list[str]]:
         """Each input's shape, and the names of the free dimensions that became its batch axis.
 
-        A dimension with no name goes by "input[axis]". The first that is free is the batch, in every input that has it;
-        another input takes its first axis if that is free, since exporters name each input's batch separately.
+        A dimension with no name goes by "input[axis]". The batch is a free one with "batch" in its name, or else the
+        first, in every input that has it; another input takes its first axis if that is free, since exporters name
+        each input's batch separately.
         """
         declared: dict[str, list[int | str]] = {
             name: [
@@ -137,7 +158,7 @@ class Source:
         if unknown := [name for name in dims if name not in free]:
             raise ValueError(f"dims names {unknown}, but the model's free dimensions are {free}")
         sizes = {name: checks.whole(size, f"dims[{name!r}]") for name, size in dims.items()}
-        first = next((name for name in free if name not in sizes), None)
+        first = min((name for name in free if name not in sizes), key=lambda n: "batch" not in n.lower(), default=None)
         result, batch, missing = {}, [], []
         for name, given in declared.items():
             shape: list[Any] = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in given]

@@ -1,10 +1,11 @@
 """Every ONNX op that can be imported. `python -m kestrel.interop.onnx.table` prints the documentation's table."""
 
-from kestrel.interop.onnx import arithmetic, dense, movement
+from kestrel.interop.onnx import arithmetic, dense, movement, recurrent, windows
 from kestrel.interop.onnx.builder import RULES, Rule
 from kestrel.interop.onnx.reader import Call
 
-__all__ = ["RULES", "arithmetic", "dense", "markdown", "movement", "unsupported"]  # importing them fills the table
+# Importing the modules fills the table.
+__all__ = ["RULES", "arithmetic", "dense", "markdown", "movement", "recurrent", "unsupported", "windows"]
 
 
 def unsupported(call: Call) -> list[str]:
