@@ -1,5 +1,6 @@
 """The networks and training set-ups, their data, and the float64 reference that answers are checked against."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -8,9 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 import kestrel as ks
+from examples.mnist import RECIPES
 
 from .options import Options
 
@@ -24,6 +27,10 @@ ACTIVATIONS = {
 POOL_BYTES = 1 << 18  # many different inputs, yet too few to push the weights out of a 1 MiB L2
 POOL_INPUTS = 512
 TOLERANCE = 1e-4  # of the largest output: float32 rounding stays far below it, and bfloat16 far above
+
+
+def pool_size(shape: Sequence[int]) -> int:
+    return min(max(POOL_BYTES // (4 * math.prod(shape)), 2), POOL_INPUTS)
 
 
 class Examples(NamedTuple):
@@ -74,18 +81,57 @@ class Model:
     def inputs(self, batch: int, options: Options) -> list[Array]:
         """A pool of different batches, so that no branch predictor learns where one input's zeros lie."""
         rng = np.random.default_rng(options.seed)
-        count = min(max(POOL_BYTES // (4 * batch * self.sizes[0]), 2), POOL_INPUTS)
+        count = pool_size((batch, self.sizes[0]))
         if self.mnist:
             x = mnist(options.data)[0].x
             return [x[rng.integers(len(x), size=batch)] for _ in range(count)]
         return [rng.standard_normal((batch, self.sizes[0]), np.float32) for _ in range(count)]
 
 
+class ConvModel:
+    """The `cnn` of examples/mnist.py: convolutions that each have a pooling and a ReLU, dropout, two dense layers."""
+
+    RECIPE, SIDE, DROPOUT = RECIPES["cnn"], 28, 0.25
+
+    def __str__(self) -> str:
+        return f"CNN {'-'.join(map(str, self.RECIPE.hidden))}"
+
+    def network(self) -> ks.Network:
+        return self.RECIPE.build(self.RECIPE.hidden, 0)
+
+    @cached_property
+    def layers(self) -> list[tuple[Array, Array]]:
+        """A convolution's weights are shaped (height, width, channels, filters)."""
+        weights = self.network().get_weights()
+        return list(zip(weights[::2], weights[1::2], strict=True))
+
+    @property
+    def training_flops(self) -> int:
+        side, flops = self.SIDE, []
+        for weight, _ in self.layers:
+            side = side - len(weight) + 1 if weight.ndim == 4 else 1
+            flops.append(2 * weight.size * side**2)
+            side //= 2
+        return 3 * sum(flops) - flops[0]
+
+    def reference(self, x: Array, layers: Sequence[tuple[ArrayLike, ArrayLike]] = ()) -> Array:
+        h = x.astype(np.float64).reshape(-1, self.SIDE, self.SIDE, 1)
+        for i, layer in enumerate(layers or self.layers):
+            weight, bias = map(np.asarray, layer)
+            h = np.maximum(h, 0) if i else h
+            if weight.ndim == 4:
+                h = np.tensordot(sliding_window_view(h, weight.shape[:2], (1, 2)), weight, ((4, 5, 3), (0, 1, 2)))
+                h = sliding_window_view(h + bias, (2, 2), (1, 2))[:, ::2, ::2].max((4, 5))
+            else:
+                h = h.reshape(len(h), -1) @ weight + bias
+        return h
+
+
 @dataclass(frozen=True)
 class Setup:
     """A ReLU classifier trained on cross-entropy in shuffled mini-batches."""
 
-    model: Model
+    model: Model | ConvModel
     batch: int
     optimizer: str  # "SGD" or "Adam"
 
@@ -98,6 +144,9 @@ class Setup:
 
     def examples(self, options: Options) -> tuple[Examples, Examples]:
         """The training and test sets. Dense rows take their labels from a random linear rule."""
+        if isinstance(self.model, ConvModel):  # a fifth of an epoch, since the peers take many seconds for a whole one
+            train, test = mnist(options.data)
+            return train.head(2_048 if options.quick else 12_000), test.head(1_000)
         if self.model.mnist:
             train, test = mnist(options.data)
         else:
@@ -124,6 +173,7 @@ SETUPS = [
     LARGEST_SETUP,
     Setup(Model((32, 64, 64, 10)), 32, "Adam"),
 ]
+CNN_SETUP = Setup(ConvModel(), ConvModel.RECIPE.batch_size, "Adam")
 
 
 @cache

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import kestrel as ks
 
 from ..timing import Call
-from ..workloads import Array, Examples, Model, Setup
+from ..workloads import Array, ConvModel, Examples, Model, Setup
 
 
 @contextmanager
@@ -22,12 +24,18 @@ def network(model: Model, output: str = "linear") -> ks.Network:
     return net
 
 
+def imported(model_bytes: bytes) -> ks.Network:
+    with TemporaryDirectory() as folder:
+        Path(folder, "model.onnx").write_bytes(model_bytes)
+        return ks.load(Path(folder, "model.onnx"))
+
+
 def predict(model: Model, inputs: list[Array], threads: int) -> Call:
     return Call("y = net.predict(x)", {"net": network(model)}, inputs, context=partial(_using, threads))
 
 
 def train(setup: Setup, examples: Examples, threads: int) -> Call:
-    net = network(setup.model, "softmax")
+    net = setup.model.network() if isinstance(setup.model, ConvModel) else network(setup.model, "softmax")
     start = {"optimizer": getattr(ks, setup.optimizer)(setup.rate), "seed": 0}
 
     def epoch(x: Array, labels: Array) -> None:

@@ -1,16 +1,19 @@
 """The suites. Each is a list of jobs, and each job measures one table in a process of its own."""
 
 from ..process import Job
-from . import estimators, inference, jitter, matmul, models, rest, startup, threads, training
+from . import estimators, inference, jitter, layers, matmul, models, rest, startup, threads, training
 
 SUITES = {
     "inference": [Job("inference", inference.networks)],
     "random": [Job("random", inference.random_shapes)],
     "training": [Job("training", training.one_thread), Job("training-2", training.two_threads, threads=2)],
     "models": [
-        Job("models", models.against_onnx_runtime, needs_models=True),
+        Job("models", models.policies, needs_models=True),
+        Job("vision-audio", models.vision_and_audio, needs_models=True),
         Job("imported", models.against_hand_built),
     ],
+    "layers": [Job("layers", layers.random_networks)],
+    "cnn": [Job("cnn", training.cnn_one_thread), Job("cnn-2", training.cnn_two_threads, threads=2)],
     "estimators": [Job("estimators", estimators.fitting)],
     "matmul": [Job("matmul", matmul.transposes), Job("methods", matmul.methods)],
     "threads": [Job("threads", threads.scaling, threads=2)],

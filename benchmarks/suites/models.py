@@ -1,49 +1,66 @@
 """Imported ONNX models at batch 1."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Sequence
 
 import numpy as np
 
 import kestrel as ks
+from kestrel.graph import shapes
 
 from ..contenders import kestrel
 from ..options import Options
 from ..results import KESTREL, Row, Table
 from ..timing import Call, race
-from ..workloads import NETWORKS, POOL_INPUTS, check
+from ..workloads import NETWORKS, POOL_INPUTS, check, pool_size
 
-MODELS = ("go1_policy", "tron1_policy", "godot_ppo", "godot_sac")
+POLICIES = ("go1_policy", "tron1_policy", "godot_ppo", "godot_sac")
+VISION_AND_AUDIO = ("mnist_cntk", "dtln_1", "silero_vad")
 PEER, BY_HAND = "ONNX Runtime", "Built by hand"
+NOTE = "ONNX Runtime uses I/O binding."
 
 
-def _row(name: str, net: ks.Network, calls: dict[str, Call], options: Options) -> Row:
+def checked_row(name: str, calls: dict[str, Call], options: Options, flops: int, batch: int = 1) -> Row:
     """Kestrel's answers are checked against the other column's."""
     ours, theirs = calls.values()
     for index in (0, -1):
         check(f"{KESTREL} on {name}", ours.result(index), theirs.result(index))
-    flops = 2 * sum(weight.size for weight in net.get_weights() if weight.ndim > 1)
-    return Row(name, race(calls, options.quick), flops, 1)
+    return Row(name, race(calls, options.quick), flops, batch)
 
 
-def against_onnx_runtime(options: Options) -> Table:
+def _flops(net: ks.Network) -> int:
+    """Of one row: a weight is used once at each position of a product's or a convolution's result."""
+    nodes = (node for node in net._model.graph.nodes if node.op in ("matmul", "conv", "depthwise"))
+    return sum(2 * shapes.size(node.shape[:-1]) * shapes.size(node.inputs[1].shape) for node in nodes)
+
+
+def _against_onnx_runtime(names: Sequence[str], options: Options) -> list[Row]:
     from ..contenders import onnxruntime
 
     rng, rows = np.random.default_rng(options.seed), []
-    for name in filter(options.wants, MODELS):
+    for name in filter(options.wants, names):
         path = options.models / f"{name}.onnx"
         net = ks.load(path)
-        shapes = onnxruntime.input_shapes(path.read_bytes())
-        (first, shape), *others = shapes.items()
-        pool = [rng.standard_normal(shape, np.float32) for _ in range(POOL_INPUTS // 4)]
-        rest = {other: np.zeros(size, np.float32) for other, size in others}
+        (first, shape), *others = onnxruntime.input_shapes(path.read_bytes()).items()
+        pool = [rng.standard_normal(shape, np.float32) for _ in range(min(pool_size(shape), POOL_INPUTS // 4))]
+        # A state of zeros would let Kestrel skip its product, which no frame but the first allows.
+        rest = {other: rng.uniform(-1, 1, size).astype(np.float32) for other, size in others}
         if len(net.inputs) == len(net.outputs) == 1:
             ours = Call("y = net.predict(x)", {"net": net}, pool)
         else:
             feeds = [{first: x} | rest for x in pool]
             ours = Call("y = net.run(x)", {"net": net}, feeds, f"y[{next(iter(net.outputs))!r}]")
-        rows.append(_row(name, net, {KESTREL: ours, PEER: onnxruntime.run(path.read_bytes(), pool, 1, rest)}, options))
-    return Table("Imported models, batch 1, one thread", rows, "ONNX Runtime uses I/O binding.")
+        calls = {KESTREL: ours, PEER: onnxruntime.run(path.read_bytes(), pool, 1, rest)}
+        rows.append(checked_row(name, calls, options, _flops(net)))
+    return rows
+
+
+def policies(options: Options) -> Table:
+    return Table("Imported policies, batch 1, one thread", _against_onnx_runtime(POLICIES, options), NOTE)
+
+
+def vision_and_audio(options: Options) -> Table:
+    rows = _against_onnx_runtime(VISION_AND_AUDIO, options)
+    return Table("Imported vision and audio models, batch 1, one thread", rows, NOTE)
 
 
 def against_hand_built(options: Options) -> Table:
@@ -52,13 +69,11 @@ def against_hand_built(options: Options) -> Table:
     rows = []
     for label, model in NETWORKS.items():
         if options.wants(name := f"{label}, imported"):
-            with TemporaryDirectory() as folder:
-                Path(folder, "model.onnx").write_bytes(serialize(model, 1))
-                net = ks.load(Path(folder, "model.onnx"))
+            net = kestrel.imported(serialize(model, 1))
             inputs = model.inputs(1, options)
             calls = {
                 KESTREL: Call("y = net.predict(x)", {"net": net}, inputs),
                 BY_HAND: kestrel.predict(model, inputs, 1),
             }
-            rows.append(_row(name, net, calls, options))
+            rows.append(checked_row(name, calls, options, model.flops))
     return Table("An imported perceptron and the same one built by hand, batch 1", rows)

@@ -1,7 +1,7 @@
 """An epoch of training."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +10,16 @@ from ..contenders import Entrant, lineup
 from ..options import Options
 from ..results import KESTREL, Row, Table
 from ..timing import Call, race
-from ..workloads import SETUPS, Array, Examples, Setup
+from ..workloads import CNN_SETUP, SETUPS, Array, Examples, Setup
 
 PEERS = ("JAX", "PyTorch", "scikit-learn")
 WARMUP_STEPS = 16
 PROGRESS_TOLERANCE = 0.1  # of the fall in loss; contenders shuffle differently, which moves it by a few percent
 NOTE = "Everyone starts from the same weights. Accuracy is on held-out rows after the first epoch."
+CNN_NOTE = (
+    "The `cnn` network of examples/mnist.py on 12,000 rows, from the same weights. PyTorch takes the faster of its two "
+    "memory formats, and JAX of `lax.scan` and a jitted step. Accuracy is on 1,000 held-out rows after the first pass."
+)
 
 
 def _score(logits: Array, labels: Array) -> tuple[float, float]:
@@ -36,9 +40,9 @@ def _check_first_epoch(setup: Setup, calls: Mapping[str, Call], test: Examples) 
     return {"Accuracy": f"{scores[KESTREL][1]:.1%}", "Others' accuracy": f"{min(others):.1%} to {max(others):.1%}"}
 
 
-def measure(entrants: Mapping[str, Entrant], options: Options) -> list[Row]:
+def measure(entrants: Mapping[str, Entrant], options: Options, setups: Sequence[Setup] = SETUPS) -> list[Row]:
     rows = []
-    for setup in (setup for setup in SETUPS if options.wants(str(setup))):
+    for setup in (setup for setup in setups if options.wants(str(setup))):
         train, test = setup.examples(options)
         calls = {name: adapter.train(setup, train, threads) for name, (adapter, threads) in entrants.items()}
         accuracies = _check_first_epoch(setup, calls, test)
@@ -55,6 +59,16 @@ def one_thread(options: Options) -> Table:
 
 def two_threads(options: Options) -> Table:
     return Table("A training epoch, two threads each", measure(lineup(*PEERS, threads=2), options), NOTE, threads=2)
+
+
+def cnn_one_thread(options: Options) -> Table:
+    rows = measure(lineup(*PEERS[:2]), options, [CNN_SETUP])
+    return Table("A fifth of an epoch of the CNN, one thread", rows, CNN_NOTE)
+
+
+def cnn_two_threads(options: Options) -> Table:
+    rows = measure(lineup(*PEERS[:2], threads=2), options, [CNN_SETUP])
+    return Table("A fifth of an epoch of the CNN, two threads each", rows, CNN_NOTE, threads=2)
 
 
 def avx2(options: Options) -> Table:
