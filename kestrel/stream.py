@@ -12,6 +12,22 @@ from kestrel.graph.model import Graph
 from kestrel.graph.node import Array
 
 
+def _bind(ports: dict[str, Any], names: list[str], given: Any, role: str) -> None:
+    """Counts through the names, since even an iterator would be allocated."""
+    i = 0
+    while isinstance(given, dict) and i < len(names) and given.get(names[i]) is not None:
+        ports[names[i]] = given[names[i]]
+        i += 1
+    if i < len(names) or i < len(given):
+        got = list(given) if isinstance(given, dict) else type(given).__name__
+        raise TypeError(f"{role} must be a dict of arrays with the keys {names}, got {got}")
+
+
+def _picked(results: Mapping[str, Array], names: list[str]) -> dict[str, Array]:
+    """A comprehension in `step` itself would allocate a cell at each call."""
+    return {name: results[name] for name in names}
+
+
 class Stream:
     """Made by `Network.stream`. Streams share the network's weights, and each has a state of its own.
 
@@ -70,21 +86,20 @@ class Stream:
         """
         if len(self._frames) == 1 and not isinstance(frame, dict):
             self._inputs[self._frames[0]] = frame
-        elif isinstance(frame, Mapping) and frame.keys() == set(self._frames):
-            self._inputs.update(frame)
         else:
-            raise TypeError(f"a frame must be a dict with the keys {self._frames}")
+            _bind(self._inputs, self._frames, frame, "a frame")
         if not self._started:
             self._start()
         several = len(self._results) > 1
-        if several and out is not None and not isinstance(out, Mapping):
-            raise TypeError(f"out must be a dict with the keys {self._results}")
-        for name in self._results:
-            given = out.get(name) if several and out is not None else out
-            if given is None:
+        if out is None:
+            for name in self._results:
                 self._outputs.pop(name, None)
-            else:
-                self._outputs[name] = given
+        elif several or isinstance(out, dict):
+            _bind(self._outputs, self._results, out, "out")
+        else:
+            self._outputs[self._results[0]] = out
         results = self._network.run(self._inputs, self._outputs)
         self._started = True
-        return {name: results[name] for name in self._results} if several else results[self._results[0]]
+        if out is not None:
+            return out
+        return _picked(results, self._results) if several else results[self._results[0]]

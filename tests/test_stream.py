@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -66,3 +68,44 @@ def test_a_refused_frame_leaves_the_state(nets, x):
 def test_wrong_links_are_refused(nets, state, message):
     with pytest.raises(ValueError, match=message):
         nets[1].stream(state)
+
+
+@pytest.fixture
+def two_ports():
+    """Adds its frames to its state, and gives the sum and its double."""
+    a, b, total = ks.Input(2, "a"), ks.Input(2, "b"), ks.Input(2, "total")
+    new = total + a + b
+    return ks.Network.from_graph([a, b, total], {"sum": new, "twice": new * 2, "new": new}).stream({"new": "total"})
+
+
+def test_several_frames_and_results_go_by_name(two_ports):
+    frame, out = {"a": [1, 2], "b": [10, 20]}, {name: np.zeros(2, np.float32) for name in ("sum", "twice")}
+    first = two_ports.step(frame)
+    assert two_ports.step(frame, out) is out
+    assert {name: array.tolist() for name, array in first.items()} == {"sum": [11, 22], "twice": [22, 44]}
+    assert out["twice"].tolist() == [44, 88]
+    for wrong in ({"a": [1, 2]}, frame | {"total": [0, 0]}, [1, 2]):
+        with pytest.raises(TypeError, match=r"a frame must be a dict of arrays with the keys \['a', 'b'\]"):
+            two_ports.step(wrong)
+    with pytest.raises(TypeError, match=r"out must be .* got \['sum', 'twcie'\]"):
+        two_ports.step(frame, {"sum": out["sum"], "twcie": out["twice"]})
+    assert two_ports.step(frame)["sum"].tolist() == [33, 66]
+
+
+def peak_bytes(step, frame, out):
+    """The most that Python and NumPy hold during a call. The core's tests count the executor's own allocations."""
+    for _ in range(50):
+        step(frame, out)
+    tracemalloc.start()
+    try:
+        step(frame, out)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_step_with_out_allocates_nothing(nets, two_ports, x):
+    step, (a, b, c, d) = nets[1].stream(STATE).step, np.zeros((4, 2), np.float32)
+    assert peak_bytes(step, x[0, 0], None) > 0
+    assert peak_bytes(step, x[0, 0], a) == 0
+    assert peak_bytes(two_ports.step, {"a": a, "b": b}, {"sum": c, "twice": d}) == 0

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
 
 from kestrel import checks
-from kestrel.graph import convolution, structural
+from kestrel.graph import convolution, shapes, structural
 from kestrel.graph.convolution import Ints
+from kestrel.graph.model import MAX_NODES
 from kestrel.graph.node import Node
 from kestrel.layers.base import INITIALISERS, Layer, checked_input
 
@@ -214,4 +215,8 @@ class Pad:
 
     def __call__(self, x: Node) -> Node:
         _positions(self, x)
-        return structural.pad(x, [(0, 0), *_margins(self.padding, len(x.shape) - 2), (0, 0)], self.mode, self.value)
+        margins = _margins(self.padding, len(x.shape) - 2)
+        for size, pair in zip(shapes.at(x.shape[1:-1]), margins, strict=True):
+            if self.mode in ("reflect", "wrap") and sum(pair) > MAX_NODES * size:  # each pass over an axis is a node
+                raise ValueError(f"padding of {pair} would repeat an axis of {size} more than {MAX_NODES:,} times")
+        return structural.pad(x, [(0, 0), *margins, (0, 0)], self.mode, self.value)

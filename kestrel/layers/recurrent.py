@@ -32,7 +32,8 @@ class _Recurrent(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(trainable, name)
-        self.units, self.sequences, self.bidirectional = checks.whole(units, "units"), sequences, bidirectional
+        self.units = checks.whole(units, "units")
+        self.sequences, self.bidirectional = bool(sequences), bool(bidirectional)
 
     def _cell(self, prefix: str, weights: Node) -> Cell:
         raise NotImplementedError
