@@ -95,6 +95,26 @@ def test_recurrent_file_for_one_row_takes_any_number(op, options, direction, ste
         agrees(each, path, (steps, 6, 3), *[(count, 6, 5)] * (len(net.inputs) - 1))
 
 
+def test_weights_that_are_rearranged_for_each_use_stay_tied(written, agrees):
+    rng = np.random.default_rng(0)
+    path = written(
+        """(float[4,n,3] x) => (float[1,n,3] y) {
+            w1 = Unsqueeze(w, zero)
+            every = LSTM<hidden_size=3>(x, w1, r, b)
+            h = Squeeze(every, one)
+            again = Constant<value_ints=[0]>()
+            w2 = Unsqueeze(w, again)
+            unused, y = LSTM<hidden_size=3>(h, w2, r, b)
+        }""",
+        **{name: rng.normal(size=shape) for name, shape in {"w": (12, 3), "r": (1, 12, 3), "b": (1, 24)}.items()},
+        zero=[0],
+        one=[1],
+    )
+    net = ks.load(path)
+    agrees(net, path, (4, 2, 3))
+    assert [w.shape for w in net.get_weights()] == [(3, 12), (3, 12), (12,)]
+
+
 def test_the_dimension_named_batch_is_the_batch(written):
     path = recurrent_file(written, "GRU", "batch", "time")
     with pytest.raises(ks.FormatError, match=r"dims=\{'time'"):

@@ -89,6 +89,7 @@ class Builder:
         self.parameters: dict[Node, tuple[Node, str, Array]] = {}  # the first parameter of its layer, role, values
         self.products: dict[Node, Product] = {}
         self.kinds: dict[Node, str] = {}  # how a layer's name starts, by its first parameter
+        self.folds: dict[Hashable, tuple[list[Value], list[Array]]] = {}  # results, and operands whose ids are keys
         self._flags: set[Node] = set()
         self._shared: dict[Hashable, tuple[Node, Array]] = {}  # the array keeps the address in its key in use
         self._limit = FOLDED_ELEMENTS + TENSOR_COPIES * file_elements

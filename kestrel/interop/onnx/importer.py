@@ -52,6 +52,18 @@ def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Valu
     return [b.folded(value) if isinstance(value, Node) else value for value in results]
 
 
+def _lower_once(b: Builder, call: Call, inputs: list[Value | None]) -> list[Value]:
+    """The same op on the same constants gives the same arrays, so a weight that is rearranged twice stays tied."""
+    arrays = [x for x in inputs if isinstance(x, np.ndarray)]
+    if call.op == "If" or len(arrays) < len(inputs) or not any(x.dtype == np.float32 for x in arrays):
+        return _lower_call(b, call, inputs)
+    operands = [(x.shape, x.tobytes()) if x.dtype == np.int64 and x.size <= MAX_LISTED else id(x) for x in arrays]
+    key = (call.op, repr(call.attributes), len(call.outputs), *operands)
+    if key not in b.folds:
+        b.folds[key] = _lower_call(b, call, inputs), arrays
+    return b.folds[key][0]
+
+
 def _lower_branch(b: Builder, body: Body, outer: Mapping[str, Any], output_count: int) -> list[Value]:
     values = {**{name: outer[name] for name in body.captured}, **body.constants}
     if problems := _lower_calls(b, body, values, set()):
@@ -74,7 +86,7 @@ def _lower_calls(b: Builder, body: Body, values: dict[str, Value], refused: set[
                 if repeated := [name for name in call.outputs if name and name in values]:
                     raise ValueError(f"its output {repeated[0]!r:.80} is made twice")
                 b.sole_reader = bool(call.inputs) and readers[call.inputs[0]] == 1
-                results = _lower_call(b, call, [values[name] if name else None for name in call.inputs])
+                results = _lower_once(b, call, [values[name] if name else None for name in call.inputs])
                 values.update(zip(call.outputs, results, strict=False))
                 continue
             except DAMAGE as error:
