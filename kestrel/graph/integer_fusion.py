@@ -4,8 +4,9 @@
 lies between two marks and has no integer form stays float, and is still right.
 """
 
+import itertools
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +15,15 @@ from kestrel.graph import compiler, passes, shapes
 from kestrel.graph.convolution import LOWEST
 from kestrel.graph.integer import LEVELS, MAX_SHIFT, dequantized, largest_power, quantized
 from kestrel.graph.integer_weights import on_grid
-from kestrel.graph.modes import fold_batch_norms
 from kestrel.graph.node import OPS, Array, Node, apply, topological_order
 from kestrel.graph.transposes import sink_transposes
 
 PRODUCTS = ("matmul", "conv", "depthwise")
-MOVES = ("reshape", "transpose", "slice", "broadcast", "max_pool", "pad")  # they keep each element's level
+MOVES = ("reshape", "transpose", "slice", "broadcast", "max_pool", "max", "pad")  # they keep each element's level
 LONGEST_CHAIN = 24  # of ops that become one integer op
 LARGEST_RATIO = 0.249  # of a sum's scale to its result's; the rounding rule shifts right, never left
+MOST_REGIONS = 16  # along one axis of a padded average pool, each with its own count of taps
+ONE_STEP = {"stride": (1,), "dilation": (1,)}
 MOST_CLASSES = 2**15  # of an integer softmax, whose exponentials would otherwise have too few bits
 
 
@@ -53,10 +55,11 @@ def mark(x: Node, scale: Scale) -> Node:
 
 
 def simplified(roots: Sequence[Node]) -> list[Node]:
-    """For a graph whose weights are constants: without dropout, batch normalisation and needless transposes."""
-    roots = passes.rewrite(roots, lambda node, _: node.inputs[0] if node.op == "dropout" else node)
-    roots = compiler.fold_constants(fold_batch_norms(compiler.fold_constants(sink_transposes(roots))))
-    return passes.share_duplicates(roots)
+    """For a graph whose weights are constants: without dropout or needless transposes, and with batch normalisation
+    as a factor and an offset.
+    """
+    roots = passes.expand(sink_transposes(roots), OPS.keys() - {"dropout", "batch_norm"})
+    return passes.share_duplicates(compiler.fold_constants(roots))
 
 
 def constant_of(node: Node) -> Array | None:
@@ -93,6 +96,12 @@ def _bounds(node: Node) -> tuple[float, float] | None:
 
 def _moved(node: Node, levels: Node, scale: Scale) -> Node | None:
     attributes = dict(node.attributes)
+    if node.op == "max":  # as a pool with one window
+        axis, shape = attributes["axis"], levels.shape
+        if levels.batch_axis or axis == levels.batch_axis:
+            return None
+        rows = levels.reshape(shapes.merged(shape[:axis]), shape[axis], shapes.size(shape[axis + 1 :]))
+        return rows.apply("max_pool", kernel=(shape[axis],), **ONE_STEP).reshape(node.shape)
     if node.op == "pad":
         value = attributes["value"]
         attributes["value"] = scale.level(value)
@@ -104,6 +113,22 @@ def _moved(node: Node, levels: Node, scale: Scale) -> Node | None:
 
 def _per_column(values: Array, columns: int) -> Array | None:
     return np.broadcast_to(values.reshape(-1), columns) if values.shape[-1:] in ((), (values.size,)) else None
+
+
+def _passes_reshape(node: Node, *constants: Array) -> bool:
+    """Whether they act alike before the reshape and after it."""
+    columns = node.shape[-1:] if node.shape[-1:] == node.inputs[0].shape[-1:] else None
+    return all(values.size == 1 or (values.size,) == values.shape[-1:] == columns for values in constants)
+
+
+def _joined(parts: Iterable[Node | None], axis: int) -> Node | None:
+    """None, as soon as a part is."""
+    found = []
+    for part in parts:
+        if part is None:
+            return None
+        found.append(part)
+    return apply("concatenate", *found, axis=axis) if len(found) > 1 else found[0]
 
 
 class Fusion:
@@ -167,30 +192,30 @@ class Fusion:
             inner = self.integer(node.inputs[0], wanted, depth + 1)
             return _moved(node, inner, wanted.scale) if inner else None
         if node.op == "concatenate":
-            parts = [part for x in node.inputs if (part := self.integer(x, wanted, depth + 1))]
-            return apply(node.op, *parts, **node.attributes) if len(parts) == len(node.inputs) else None
+            return _joined((self.integer(x, wanted, depth + 1) for x in node.inputs), node.attributes["axis"])
         if node.op == "softmax":
             return self._softmax(node, wanted)
-        return self._linear(node, wanted)
+        return self._linear(node, np.ones(()), np.zeros(()), wanted, depth)
 
     def _softmax(self, node: Node, wanted: Wanted) -> Node | None:
-        x, one, classes = self.levels(node.inputs[0]), round(1 / wanted.scale.scale), shapes.length(node.shape[-1])
+        logits, sharpness = node.inputs[0], 1.0
+        if (found := affine(logits)) and found[1].size == found[2].size == 1 and found[1].item() > 0:
+            logits, sharpness = found[0], found[1].item()
+        x, one, classes = self.levels(logits), round(1 / wanted.scale.scale), shapes.length(node.shape[-1])
         fits = 1 <= one <= LEVELS and abs(one * wanted.scale.scale - 1) < 1e-4 and classes <= MOST_CLASSES
         if x is None or not fits or wanted != Wanted(Scale(wanted.scale.scale, 0)):
             return None
-        powers = np.rint(largest_power(classes) * np.exp(-x.scale.scale * np.arange(LEVELS)))
+        powers = np.rint(largest_power(classes) * np.exp(-sharpness * x.scale.scale * np.arange(LEVELS)))
         return x.node.apply("integer_softmax", Node.constant(powers, "int32"), one=one)
 
-    def _linear(self, node: Node, wanted: Wanted) -> Node | None:
-        """A product, a sum or nothing at all, followed by any constant factors and offsets."""
+    def _linear(self, node: Node, factor: Array, offset: Array, wanted: Wanted, depth: int) -> Node | None:
+        """node * factor + offset, where the node is a product, a sum or levels, times and plus any constants."""
         shape = node.shape
-        factor: Array = np.ones(())
-        offset: Array = np.zeros(())
         for _ in range(LONGEST_CHAIN):
             if found := affine(node):
                 node, factor, offset = found[0], factor * found[1], offset + factor * found[2]
-            elif node.op == "reshape" and factor.size == offset.size == 1 and not self.levels(node):
-                node, factor, offset = node.inputs[0], factor.reshape(()), offset.reshape(())
+            elif node.op == "reshape" and not self.levels(node) and _passes_reshape(node, factor, offset):
+                node, factor, offset = node.inputs[0], factor.squeeze(), offset.squeeze()
             else:
                 break
         result = None
@@ -199,22 +224,60 @@ class Fusion:
         if node.op in PRODUCTS:
             x, weights = self.levels(node.inputs[0]), constant_of(node.inputs[1])
             if x and weights is not None and node.name not in self.kept and (node.op != "matmul" or weights.ndim == 2):
-                result = self._layer(node.op, x, weights, factor, offset, wanted, node.attributes, node.name)
+                result = self._regions(node, x, weights, factor, offset, wanted)
         elif node.op in ("add", "subtract") and factor.size == offset.size == 1:
             a, b = (self.levels(x) for x in node.inputs)
             sign = 1 if node.op == "add" else -1
             result = _sum_of(a, b, (factor.item(), sign * factor.item()), offset.item(), wanted) if a and b else None
         elif node.op == "sum" and factor.size == offset.size == 1:
             result = self._sum(node, factor.reshape(()), offset.reshape(()), wanted)
-        elif (x := self.levels(node)) and len(node.shape) > 1:  # each element has a weight of its own
-            width = shapes.size(node.shape[1:])
-            if all(values.ndim < len(shape) or len(values) == 1 for values in (factor, offset)):
-                factor, offset = (
-                    np.broadcast_to(values, (1, *shapes.at(shape[1:]))).ravel() for values in (factor, offset)
-                )
-                rows = Levels(x.node.reshape(shape[0], 1, width), x.scale)
-                result = self._layer("depthwise", rows, np.ones((1, width)), factor, offset, wanted, ONE_STEP)
+        elif node.op == "concatenate" and node.attributes["axis"] == len(node.shape) - 1 and depth < LONGEST_CHAIN:
+            result = self._groups(node, factor, offset, wanted, depth + 1)
+        elif (x := self.levels(node)) and len(node.shape) > 1:
+            result = self._scaled(x, factor, offset, wanted)
         return result.reshape(shape) if result else None
+
+    def _scaled(self, x: Levels, factor: Array, offset: Array, wanted: Wanted) -> Node | None:
+        """Each element has a weight of its own, on the last axes that the factor and the offset span."""
+        shape = x.node.shape
+        spanned = shapes.padded(np.broadcast_shapes(factor.shape, offset.shape), len(shape))
+        first = next((axis for axis, dim in enumerate(spanned) if dim != 1), len(shape) - 1)
+        tail = shapes.at(shapes.padded(shape[first:], len(shape)))
+        factor, offset = (np.broadcast_to(values, tail).ravel() for values in (factor, offset))
+        rows = Levels(x.node.reshape(shapes.merged(shape[:first]), 1, len(factor)), x.scale)
+        return self._layer("depthwise", rows, np.ones((1, len(factor))), factor, offset, wanted, ONE_STEP)
+
+    def _groups(self, node: Node, factor: Array, offset: Array, wanted: Wanted, depth: int) -> Node | None:
+        """Parts that are joined on the last axis, as a grouped convolution's are, each with its share of the bias."""
+        edges = [0, *itertools.accumulate(shapes.length(x.shape[-1]) for x in node.inputs)]
+        factors, offsets = _per_column(factor, edges[-1]), _per_column(offset, edges[-1])
+        if factors is None or offsets is None:
+            return None
+        shares = zip(node.inputs, itertools.starmap(slice, itertools.pairwise(edges)), strict=True)
+        return _joined(
+            (self._linear(x, factors[at], offsets[at], wanted, depth) for x, at in shares), len(node.shape) - 1
+        )
+
+    def _regions(
+        self, node: Node, x: Levels, weights: Array, factor: Array, offset: Array, wanted: Wanted
+    ) -> Node | None:
+        """A product. A padded average pool has a factor for each place, so each run of equal ones is a pool apart."""
+        factor = factor.reshape(shapes.at(shapes.padded(factor.shape, len(node.shape))))
+        axis = next((axis for axis in range(1, factor.ndim - 1) if factor.shape[axis] > 1), None)
+        if axis is None or node.op != "depthwise" or node.name:
+            return self._layer(node.op, x, weights, factor, offset, wanted, node.attributes, node.name)
+        places = np.moveaxis(factor, axis, 0).reshape(factor.shape[axis], -1)
+        edges = [0, *(np.flatnonzero(np.diff(places, axis=0).any(1)) + 1).tolist(), len(places)]
+        stride, dilation = (node.attributes[name][axis - 1] for name in ("stride", "dilation"))
+
+        def region(start: int, end: int) -> Node | None:
+            count = (end - start - 1) * stride + (weights.shape[axis - 1] - 1) * dilation + 1
+            part = Levels(x.node.apply("slice", axis=axis, start=start * stride, count=count, step=1), x.scale)
+            return self._regions(node, part, weights, factor.take([start], axis), offset, wanted)
+
+        return (
+            _joined(itertools.starmap(region, itertools.pairwise(edges)), axis) if len(edges) <= MOST_REGIONS else None
+        )
 
     def _sum(self, node: Node, factor: Array, offset: Array, wanted: Wanted) -> Node | None:
         """Over neighbouring axes, as a depthwise convolution with one window."""
@@ -265,9 +328,6 @@ class Fusion:
         layer = x.node.apply(f"integer_{op}", *(Node.constant(*table) for table in tables), **bounds, **window)
         layer.name = name
         return layer
-
-
-ONE_STEP = {"stride": (1,), "dilation": (1,)}
 
 
 def _looked_up(levels: Node, table: Array) -> Node:

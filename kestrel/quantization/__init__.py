@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from kestrel.graph import passes
 from kestrel.graph.integer_fusion import PRODUCTS, Fusion, fused
 from kestrel.graph.integer_layers import frozen_outputs, integer_graph
 from kestrel.graph.model import Graph
@@ -17,6 +18,19 @@ from kestrel.report import LayerError, Report
 __all__ = ["LayerError", "Report", "quantize"]
 
 REPORTED_ROWS = 256  # of the samples, for the errors; each layer's own takes a run of the whole network
+
+
+def _prepared_inputs(outputs: Sequence[Node]) -> list[Node]:
+    """What the first layers take, where that is more than a view of an input."""
+    later: set[Node] = set()
+    found = []
+    for node in topological_order(outputs):
+        if not later.isdisjoint(node.inputs):
+            later.add(node)
+        elif node.op in PRODUCTS:
+            later.add(node)
+            found += [node.inputs[0]] * bool(passes.source_of(node.inputs[0]).inputs)
+    return found
 
 
 def _ranges(outputs: Sequence[Node], samples: Samples) -> dict[Node, Range]:
@@ -55,7 +69,8 @@ def _layer_errors(
     ends = marking.layer_ends
     errors, _ = _errors([(node, marking.new[node]) for node in ends.values()], samples, marking.fusion)
     alone = [
-        _output_error(outputs, Marking(outputs, ranges, Fusion(True, set(layers) - {name})), samples) for name in ends
+        _output_error(outputs, Marking(outputs, ranges, Fusion(True, set(layers) - {name}), marking.joining), samples)
+        for name in ends
     ]
     return [LayerError(*row) for row in zip(ends, errors, alone, strict=True)]
 
@@ -80,19 +95,20 @@ def quantize(net: Network, samples: Data, *, keep_float: Sequence[str] = ()) -> 
     graph = net._model.graph
     if graph.quantized:
         raise ValueError("this network is quantized already")
-    keep_float = [keep_float] if isinstance(keep_float, str) else keep_float
-    if unknown := [name for name in keep_float if name not in graph.layers]:
-        raise ValueError(f"keep_float names {unknown}, but the layers are {net.layers}")
-    rows = Samples(graph.inputs, samples)
+    keep_float = [keep_float] if isinstance(keep_float, str) else list(keep_float)
     outputs, repeated = frozen_outputs(graph, net.get_weights())
-    ranges = _ranges(outputs, rows)
-    marking = Marking(outputs, ranges, Fusion(True, {*keep_float, *repeated}))
+    layers = list(dict.fromkeys(node.name for node in topological_order(outputs) if node.op in PRODUCTS and node.name))
+    if unknown := [name for name in keep_float if name not in layers]:
+        raise ValueError(f"keep_float names {unknown}, but the layers that can take int8 weights are {layers}")
+    rows = Samples(graph.inputs, samples)
+    rows.drop_outliers(_prepared_inputs(outputs))
+    ranges, fusion = _ranges(outputs, rows), Fusion(True, {*keep_float, *repeated})
+    marking = Marking(outputs, ranges, fusion, Marking(outputs, ranges, fusion, ranges).worthwhile())
     if not marking.layer_ends:
         raise ValueError("there is nothing to quantize: no dense or convolution layer is left to take int8 weights")
     result = integer_graph(graph, marking.outputs, marking.fusion)
     small = Network._of(Model(result, []))
     small._model.losses = dict(net._model.losses)
-    layers = list(dict.fromkeys(node.name for node in topological_order(outputs) if node.op in PRODUCTS and node.name))
     small.report = Report(
         _bytes(graph),
         _bytes(result),

@@ -17,6 +17,14 @@ OUTLIER_FACTOR = 3
 CHUNK_ELEMENTS = 2**22  # of the samples that are converted at once
 
 
+def _typical(low: Array, high: Array) -> Array:
+    """Which rows are not outliers, from each one's extremes."""
+    centre = np.median((low + high) / 2)
+    reach = np.maximum(high - centre, centre - low)
+    typical = np.quantile(reach[reach > 0], TYPICAL_SHARE, method="lower") if reach.any() else 0
+    return np.asarray(reach <= OUTLIER_FACTOR * typical)
+
+
 class Samples:
     """Rows for each input, with the rows first. For a graph with no batch axis, a row is a whole input."""
 
@@ -45,19 +53,28 @@ class Samples:
         if len(counts) > 1:
             raise ValueError(f"the samples must have as many rows for each input, got {sorted(counts)}")
         self.count = counts.pop()
-        self.rows = np.flatnonzero(np.all([self._typical(name) for name in self.arrays], axis=0))
+        self.rows = np.flatnonzero(np.all([_typical(*self._extremes(name)) for name in self.arrays], axis=0))
 
-    def _typical(self, name: str) -> Array:
+    def _extremes(self, name: str) -> tuple[Array, Array]:
         array = self.arrays[name]
         axes = tuple(range(1, array.ndim))
         low, high = array.min(axes).astype(np.float64), array.max(axes).astype(np.float64)
         broken = np.flatnonzero(~(np.maximum(-low, high) <= np.finfo(np.float32).max))
         if len(broken):
             raise ValueError(f"row {broken[0]} of the samples of {name!r} is not finite")
-        centre = np.median((low + high) / 2)
-        reach = np.maximum(high - centre, centre - low)
-        typical = np.quantile(reach[reach > 0], TYPICAL_SHARE, method="lower") if reach.any() else 0
-        return np.asarray(reach <= OUTLIER_FACTOR * typical)
+        return low, high
+
+    def drop_outliers(self, values: Sequence[Node]) -> None:
+        """Also leave out the rows that stray in these values: a normaliser can make much of a small feature."""
+        if values:
+            table = np.concatenate(
+                list(self._tables([x for value in values for x in (-value, value)], "max", self.rows))
+            )
+            finite = [
+                (-low, high) for low, high in table.T.reshape(len(values), 2, -1) if np.isfinite(low + high).all()
+            ]
+            kept = np.all([np.ones(len(table)), *(_typical(*pair) for pair in finite)], axis=0)
+            self.rows = self.rows[kept] if kept.any() else self.rows
 
     def _batches(self, rows: Array) -> Iterator[dict[str, Array]]:
         width = sum(array[0].size for array in self.arrays.values())
@@ -72,6 +89,11 @@ class Samples:
     def measure(self, values: Sequence[Node], reduction: str, most: int | None = None) -> Array:
         """The "max" or "sum" of each value over the rows that are not outliers, or over `most` of those."""
         rows = self.rows if most is None else self.rows[:: -(-len(self.rows) // most)]
+        combine = np.max if reduction == "max" else np.sum
+        return np.asarray(combine([combine(part, axis=0) for part in self._tables(values, reduction, rows)], axis=0))
+
+    def _tables(self, values: Sequence[Node], reduction: str, rows: Array) -> Iterator[Array]:
+        """For some of the rows at a time: the reduction of each value, in a column of its own."""
         columns = []
         for value in values:
             by_row = (
@@ -90,6 +112,4 @@ class Samples:
             compiler.tile_rows(topological_order([table])),
         )
         executor = compiler.make_executor(compiler.make_code(plan), slots=compiler.slot_count())
-        combine = np.max if reduction == "max" else np.sum
-        parts = [combine(executor.run(batch)["table"].astype(np.float64), axis=0) for batch in self._batches(rows)]
-        return np.asarray(combine(parts, axis=0))
+        return (executor.run(batch)["table"].astype(np.float64) for batch in self._batches(rows))
