@@ -14,6 +14,7 @@ Range = tuple[float, float]
 
 PROBABILITIES = Scale(1 / LEVELS, 0)
 MOST_WIDENING = 4  # of a scale, so that a layer's sums are fine enough for it; past two bits the layer stays float
+FLOAT_FINENESS = 16  # how much flatter a function must be where its result is not rounded
 DEAD_SCALES = [Scale(4.0**power, 0) for power in range(-12, 12)]  # for a value that the samples leave at zero
 
 
@@ -43,7 +44,7 @@ class Marking:
             for source in dict.fromkeys(node.inputs):
                 self.users[source].append(node)
         self.new: dict[Node, Node] = {}
-        self.layer_ends: dict[str, Node] = {}  # for each quantized layer, the float node at the mark that follows it
+        self.layer_ends: dict[str, Node] = {}  # for each quantized layer, the float node that ends it
         self._open: dict[Node, str | None] = {}  # values that are left for their user, and the layer that each is in
         self._integer: list[Node] = []
         self.outputs = passes.rewrite(outputs, self._rule, self.new)
@@ -70,17 +71,24 @@ class Marking:
         )
 
     def _scale(self, node: Node) -> Scale:
-        """Where the node's one user is flat, as tanh is far from zero, no levels are spent."""
+        """Where the node's one user is flat, as tanh is far from zero, no levels are spent.
+
+        Flat means one level of the user's own: a value that is nearly flat would bias every unit that saturates.
+        """
         scale, user = scale_for(*self.ranges[node]), self._sole_user(node)
+        if user is None or user not in self.ranges:
+            return scale
+        step = scale_for(*self.ranges[user]).scale / (1 if user in self.joining else FLOAT_FINENESS)
         for _ in range(2):  # the second look is at a finer scale
-            trial = self._on(user, node, mark(node, scale)) if user else None
+            trial = self._on(user, node, mark(node, scale))
             table = self.fusion.table(trial) if trial else None
-            if table is None or not np.isfinite(table[1]).all() or not np.ptp(table[1]):
+            if table is None or not np.isfinite(table[1]).all():
                 break
-            values, half_step = table[1], np.ptp(table[1]) / (2 * LEVELS)
-            first = np.argmax(np.abs(values - values[0]) > half_step) - 1
-            last = LEVELS - np.argmax(np.abs(values[::-1] - values[-1]) > half_step)
-            scale = scale_for(*dequantized(np.array([first, last]), *scale).tolist())
+            changes = np.flatnonzero(np.diff(np.rint(table[1].astype(np.float64) / step)))
+            if not len(changes):
+                break
+            ends = np.array([changes[0] - 1, changes[-1] + 2])  # a level to spare, since the zero point is rounded
+            scale = scale_for(*dequantized(ends.clip(0, LEVELS - 1), *scale).tolist())
         return scale
 
     def _scales(self, node: Node) -> list[Scale]:
@@ -145,8 +153,9 @@ class Marking:
         if user and joined and self._fitting(joined, [*self._scales(user), scale]):
             self._open[original] = layer
             return trial
-        if layer:
-            self.layer_ends[layer] = original
+        if layer:  # an activation counts as part of it, since what that flattens is clipped on purpose
+            activation = self._on(user, original, mark(trial, scale)) if user else None
+            self.layer_ends[layer] = user if user and activation and self.fusion.table(activation) else original
         if any(self.ranges[original]) and scale != PROBABILITIES:
             scale = self._fitting(trial, [self._scale(original)]) or scale
         return mark(trial, scale)
