@@ -12,6 +12,8 @@ from kestrel.core.pool import cores, threads
 from kestrel.core.program import Code, Weights
 from kestrel.graph import passes, shapes
 from kestrel.graph.encode import Encoded
+from kestrel.graph.integer_lowering import IntegerLowering
+from kestrel.graph.lowering import Lowering
 from kestrel.graph.modes import fold_batch_norms
 from kestrel.graph.node import OPS, Array, Node
 from kestrel.graph.plan import Plan, Roots
@@ -83,12 +85,14 @@ def make_plan(
     weights: WeightLayout,
     target: Target,
     rows: int,
+    back_end: type[Lowering] = IntegerLowering,
 ) -> Plan:
     nodes = sink_transposes(list(itertools.chain(*roots)))
     nodes = passes.expand(fold_batch_norms(nodes) if roots.outputs else nodes, target.kernels)
     nodes = passes.share_duplicates(fold_constants(nodes))
-    fused = iter(passes.fuse(nodes, target.kernels, target.max_stages, target.max_learn_depth, rows))
-    return Plan(inputs, output_names, Roots(*([next(fused) for _ in part] for part in roots)), weights, target, rows)
+    fused = iter(back_end.fused(nodes, target, rows))
+    roots = Roots(*([next(fused) for _ in part] for part in roots))
+    return Plan(inputs, output_names, roots, weights, target, rows, back_end)
 
 
 def make_code(plan: Plan) -> Code:

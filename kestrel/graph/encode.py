@@ -42,11 +42,11 @@ def _extent(dim: Dim) -> Extent:
     return shapes.length(dim), isinstance(dim, Batch)
 
 
-def _axes(views: Sequence[View | None], shape: shapes.Shape) -> list[Axis]:
+def axes_of(views: Sequence[View | None], shape: shapes.Shape) -> list[Axis]:
     return [Axis(dim, tuple(view.strides[i] if view else 0 for view in views)) for i, dim in enumerate(shape)]
 
 
-def _merge(axes: Sequence[Axis], operands: int, at_least: int) -> list[Axis]:
+def merge_axes(axes: Sequence[Axis], operands: int, at_least: int) -> list[Axis]:
     """Drop axes of length 1, and join neighbours that every operand steps through as if they were one."""
     merged: list[Axis] = []
     for axis in axes:
@@ -85,11 +85,11 @@ def _integer(step: Step) -> Instruction:
     x, y = (*step.operands, None)[:2]
     assert x is not None
     views = [step.out, x, y]
-    axes = _axes(views, step.out.shape)
+    axes = axes_of(views, step.out.shape)
     if step.op == "integer_softmax":
-        axes = [*_merge(axes[:-1], 3, 1), axes[-1]]
+        axes = [*merge_axes(axes[:-1], 3, 1), axes[-1]]
     elif not x.tables:
-        axes = _merge(axes, 3, 2)
+        axes = merge_axes(axes, 3, 2)
     name = step.op if step.op.upper() in IntegerFunction.__members__ else f"integer_{step.op}"
     instruction = _instruction(Kind.INTEGER, IntegerFunction[name.upper()], views, axes)
     if "settings" in step.attributes:
@@ -111,8 +111,8 @@ def _product(step: Step) -> Instruction:
     views = [step.out, a, b, bias, *(operand for _, operand in stages)]
     shape = (*a.shape[:-1], step.out.shape[-1])
     # b has no rows of the result, so where it is shared, the axes outside the rows merge with them.
-    *outer, cols = _axes([*views[:2], b._replace(strides=(*b.strides[:-2], 0, 0)), *views[3:]], shape)
-    axes = _merge(outer, len(views), 1)
+    *outer, cols = axes_of([*views[:2], b._replace(strides=(*b.strides[:-2], 0, 0)), *views[3:]], shape)
+    axes = merge_axes(outer, len(views), 1)
     if axes[-1].strides[2] or axes[-1].strides[3]:
         axes.append(Axis(1, (0,) * len(views)))
     row, col = list(axes[-1].strides), list(cols.strides)
@@ -141,9 +141,9 @@ def _product(step: Step) -> Instruction:
 def _reduction(step: Step) -> Instruction:
     (x,) = step.operands
     views = [step.out.broadcast_to(x.shape), x]
-    axes = _axes(views, x.shape)
+    axes = axes_of(views, x.shape)
     axis = step.attributes.get("axis", len(axes) - 1)
-    before, after = _merge(axes[:axis], 2, 1), _merge(axes[axis + 1 :], 2, 0)
+    before, after = merge_axes(axes[:axis], 2, 1), merge_axes(axes[axis + 1 :], 2, 0)
     nest = [*before, *after[:-1], axes[axis], *after[-1:]]
     if after:  # the kernel then reduces columns, so the axes before it are loops
         nest = [each for each in nest[:-2] if each.dim != 1] + nest[-2:]
@@ -159,12 +159,12 @@ def _encode(step: Step) -> Instruction:
         return _reduction(step)
     views = [step.out, *step.operands]
     if step.op == "update":
-        return _instruction(Kind.UPDATE, step.attributes["matrix"], views, _axes(views, step.out.shape))
+        return _instruction(Kind.UPDATE, step.attributes["matrix"], views, axes_of(views, step.out.shape))
     if step.op in ("copy", "noise", "row_count"):
         kind, code = Kind[step.op.upper()], step.attributes.get("stream", 0)
     else:
         kind, code, views = Kind.MAP, Function[step.op.upper()], [*views, views[1]][:3]
-    return _instruction(kind, code, views, _merge(_axes(views, step.out.shape), len(views), 2))
+    return _instruction(kind, code, views, merge_axes(axes_of(views, step.out.shape), len(views), 2))
 
 
 def _port(port: Port) -> EncodedPort:

@@ -12,7 +12,7 @@ import numpy as np
 
 from kestrel.graph import shapes
 from kestrel.graph.node import OPS, Array, Node, topological_order
-from kestrel.graph.passes import source_of
+from kestrel.graph.passes import fuse, source_of
 from kestrel.graph.placement import align
 from kestrel.graph.shapes import Shape
 from kestrel.graph.storage import Buffer, Panels, Target, View, WeightLayout, row_major
@@ -41,6 +41,16 @@ def _matrix_of(node: Node) -> tuple[Node, bool]:
 
 
 class Lowering:
+    """A back end with other kernels than the CPU's gives the planner a subclass."""
+
+    ports_in_scratch = True  # if not, steps read and write the caller's arrays alone
+    prepares = True  # whether steps that read no input can run ahead of time, and leave their results in memory
+
+    @staticmethod
+    def fused(roots: Sequence[Node], target: Target, rows: int) -> list[Node]:
+        """The last pass, which makes the nodes that this class lowers."""
+        return fuse(roots, target.kernels, target.max_stages, target.max_learn_depth, rows)
+
     def __init__(self, weights: WeightLayout, target: Target, rows: int) -> None:
         self.weights, self.target, self.rows = weights, target, rows
         self.steps: list[Step] = []

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kestrel.graph import shapes
-from kestrel.graph.integer_lowering import IntegerLowering
-from kestrel.graph.lowering import Step
+from kestrel.graph.lowering import Lowering, Step
 from kestrel.graph.node import Node
 from kestrel.graph.placement import align, place
 from kestrel.graph.shapes import Shape
@@ -45,9 +44,10 @@ class Plan:
         weights: WeightLayout,
         target: Target,
         rows: int,
+        back_end: type[Lowering],
     ) -> None:
         self.weights, self.target, self.rows = weights, target, rows
-        lowering = IntegerLowering(weights, target, rows)
+        lowering = back_end(weights, target, rows)
         ports: list[Port] = []
         for name, node in (*inputs.items(), *zip(output_names, roots.outputs, strict=True)):
             buffer = lowering.add_input(node) if len(ports) < len(inputs) else lowering.keep(node)
@@ -63,10 +63,12 @@ class Plan:
 
         self.steps, self.constants = lowering.steps, bytes(lowering.constants)
         self.prepare_end, self.fixed_bytes = 0, len(self.constants)
-        if not roots.costs and not roots.updates and not roots.gradients:
+        if lowering.prepares and not roots.costs and not roots.updates and not roots.gradients:
             self._hoist()
         # A plan whose gradients are filled in from outside runs its forward part many times on the same inputs.
         self.lifetimes = self._lifetimes([*lowering.slots, *(port.buffer for port in self.inputs if lowering.slots)])
+        if not lowering.ports_in_scratch:
+            self.lifetimes = {buffer: span for buffer, span in self.lifetimes.items() if buffer.port is None}
         self.scratch_bytes = self._place()
 
     def __str__(self) -> str:
