@@ -19,8 +19,7 @@ from ..workloads import NETWORKS, Model, check
 COMPILER = os.environ.get("CC", "cc")
 FLOPS_A_CALL = 10**6  # at least, so that the cost of a call from Python does not count
 NOTE = (
-    f"One row at a time, in a loop in C, built with `{COMPILER} -O2`. emlearn has no ELU, so that network is left out. "
-    "Its two kinds of generated code each have a column."
+    f"One row at a time, in a loop in C, built with `{COMPILER} -O2`. emlearn has no ELU, so that network is left out."
 )
 
 LOOP = """
@@ -36,32 +35,20 @@ OURS = """
 static float arena[MODEL_ARENA_BYTES / sizeof(float)];
 static void predict(const float *x, float *y) { model_predict(x, y, arena); }
 """
-THEIRS = {
-    "loadable": "static void predict(const float *x, float *y) { eml_net_regress(&net, x, INPUTS, y, OUTPUTS); }",
-    "inline": """
-#include <string.h>
-static void predict(const float *x, float *y)
-{
-    net_infer(x, INPUTS, net_activations1, net_activations2, net_activations_length);
-    memcpy(y, net_activations2, OUTPUTS * sizeof *y);
-}
-""",
-}
+THEIRS = """
+static void predict(const float *x, float *y) { eml_net_regress(&net, x, INPUTS, y, OUTPUTS); }
+"""
 
 
 def _sources(model: Model, folder: Path) -> dict[str, str]:
-    from emlearn import net as emlearn
+    from emlearn.net import c_generate_net_loadable
 
     net = ks.Network(model.sizes, model.activation)
     net.set_weights([array for layer in model.layers for array in layer])
     ks.export_c(net, folder / "model.h")
-    sources = {KESTREL: OURS}
     weights, biases = zip(*model.layers, strict=True)
     activations = [model.activation] * (len(weights) - 1) + ["identity"]
-    for kind, predict in THEIRS.items():
-        sources[f"emlearn, {kind}"] = getattr(emlearn, f"c_generate_net_{kind}")(activations, weights, biases, "net")
-        sources[f"emlearn, {kind}"] += f"\n{predict}\n"
-    return sources
+    return {KESTREL: OURS, "emlearn": c_generate_net_loadable(activations, weights, biases, "net") + THEIRS}
 
 
 def _row(name: str, model: Model, options: Options) -> Row:

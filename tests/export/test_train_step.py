@@ -12,6 +12,11 @@ pytestmark = pytest.mark.native
 ROOT = Path(__file__).parents[2]
 
 
+def squared_error(output, target):
+    """Unlike "mse", it takes any targets for a softmax."""
+    return (output - target) ** 2
+
+
 def flat(weights):
     return np.concatenate([w.ravel() for w in weights])
 
@@ -43,8 +48,8 @@ def test_random_graphs_with_tied_weights_follow_their_gradients(seed, script, bu
     drawn = script("tests/graph/test_random_graphs.py")["Recipe"](seed)
     net = ks.Network.from_graph(drawn.inputs, drawn.outputs)
     x, y = drawn.draw(drawn.inputs, 1), drawn.draw(drawn.outputs, 1)
-    _, (weights,) = build(net, trainable=True, loss="mse").train(*(array[None] for array in (x | y).values()))
-    expected = flat(net.get_weights()) - 0.05 * flat(net.gradients(x, y, loss="mse"))
+    _, (weights,) = build(net, trainable=True, loss=squared_error).train(*(array[None] for array in (x | y).values()))
+    expected = flat(net.get_weights()) - 0.05 * flat(net.gradients(x, y, loss=squared_error))
     np.testing.assert_allclose(weights, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
 
