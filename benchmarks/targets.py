@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from typing import Literal, NamedTuple
 
 from .results import KESTREL, Row, Table
+from .suites.int8 import OWN_FLOAT, RUNTIME_INT8, over_float_peers
 from .suites.startup import BASELINE
 from .workloads import LARGEST_SETUP, NETWORKS
 
@@ -61,6 +62,10 @@ TARGETS = [
     Target("Training the CNN", "cnn", {"least": 2}),
     Target("Training the CNN, two threads each", "cnn-2", {"least": 2}),
     Target("An imported perceptron as fast as one built by hand (5% allowed for noise)", "imported", {"least": 0.95}),
+    Target("The MLPerf Tiny models, against LiteRT", "mlperf", {"mean": 1.5, "least": 1}),
+    Target("int8, against ONNX Runtime's int8", "int8", {"mean": 2}, figure=lambda row: row.speedup(RUNTIME_INT8)),
+    Target("int8, against the fastest float32 peer", "int8", {"mean": 2.5}, figure=over_float_peers),
+    Target("int8, against Kestrel's float32", "int8", {"least": 1}, figure=lambda row: row.speedup(OWN_FLOAT)),
     Target("Fitting an estimator, against scikit-learn", "estimators", {"least": 4}),
     Target("Products up to 32x32", "matmul", {"least": 2}, lambda row: row.size <= 32),
     Target("Larger products", "matmul", {"least": 0.95}, lambda row: row.size > 32),
