@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kestrel as ks
+from kestrel.graph import integer
 from kestrel.graph.node import OPS
 
 onnx = pytest.importorskip("onnx")
@@ -74,8 +75,9 @@ def test_network_of_layers_is_valid_and_gives_the_same_answers(build, shape, agr
     agrees(ks.load(path), path, (3, *shape))
 
 
-def test_every_op_that_a_network_may_hold_can_be_exported():
-    assert [op for op, rules in OPS.items() if not (rules.internal or rules.formula or op in EXPORTS)] == []
+def test_every_op_that_a_float_network_may_hold_can_be_exported():
+    missing = {op for op, rules in OPS.items() if not (rules.internal or rules.formula or op in EXPORTS)}
+    assert missing <= integer.NAMES
 
 
 def test_users_names_never_collide_with_generated_ones(agrees, tmp_path):

@@ -40,7 +40,7 @@ class Parts(NamedTuple):
 
 
 # An array is a constant; one that holds part of a shape with the batch in it has dtype object.
-# A node is computed at run time: float32 (booleans too, as 0 and 1) or int32.
+# A node is computed at run time: float32 (booleans too, as 0 and 1), int32, or uint8 levels.
 Value: TypeAlias = Array | Node | Labels | Parts
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,6 +90,7 @@ class Builder:
         self.products: dict[Node, Product] = {}
         self.kinds: dict[Node, str] = {}  # how a layer's name starts, by its first parameter
         self.folds: dict[Hashable, tuple[list[Value], list[Array]]] = {}  # results, and operands whose ids are keys
+        self.level_types: dict[Node, np.dtype[Any]] = {}  # int8 or uint8, for each result of QuantizeLinear
         self._flags: set[Node] = set()
         self._shared: dict[Hashable, tuple[Node, Array]] = {}  # the array keeps the address in its key in use
         self._limit = FOLDED_ELEMENTS + TENSOR_COPIES * file_elements

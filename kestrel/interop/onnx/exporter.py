@@ -174,6 +174,8 @@ def _port(name: str, node: Node, dtype: Any) -> onnx.ValueInfoProto:
 
 
 def serialize(graph: Graph, weights: Sequence[Array]) -> bytes:
+    if graph.quantized:
+        raise ValueError("a quantized network cannot be exported to ONNX; export the float one")
     if clashes := [name for name in graph.outputs if name in graph.inputs or not name] + [""] * ("" in graph.inputs):
         raise ValueError(f"in ONNX every input and output needs a name of its own, and {clashes[0]!r} is not one")
     if (size := sum(weight.nbytes for weight in weights)) > MAX_FILE_BYTES:

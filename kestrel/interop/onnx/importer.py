@@ -11,11 +11,12 @@ import numpy as np
 
 from kestrel.errors import FormatError
 from kestrel.graph import shapes
+from kestrel.graph.integer_layers import with_integer_ops
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Node
 from kestrel.graph.shapes import BATCH, Shape
 from kestrel.interop.batching import Lift, with_batch, with_batch_for_one
-from kestrel.interop.onnx import table
+from kestrel.interop.onnx import quantized, table
 from kestrel.interop.onnx.arithmetic import flags_as_integers
 from kestrel.interop.onnx.builder import MAX_LISTED, Builder, Labels, Value
 from kestrel.interop.onnx.reader import CLASSES_KEY, DAMAGE, Body, Call, Source, dims_advice
@@ -37,6 +38,8 @@ def _only_rearranges(error: FormatError) -> bool:
 def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Value]:
     rule = table.RULES[call.op]
     attributes = {name: value for name, value in call.attributes.items() if name in rule.attributes}
+    if call.op != "DequantizeLinear" and any(isinstance(x, Node) and x in b.level_types for x in inputs):
+        raise ValueError(f"it takes quantized values; {quantized.ADVICE}")
     b.output_count = len(call.outputs)
     with np.errstate(all="ignore"):
         result = rule.lower(b, *inputs, **attributes)
@@ -129,7 +132,7 @@ def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, 
         labelled = [name for name in outputs if isinstance(values[name], Labels)]
         classes = b.classes or json.loads(source.metadata.get(CLASSES_KEY, "[]"))
         graph = Graph(inputs, outputs, parameters, classes, labelled)
-        return Network._of(Model(graph, [b.parameters[node][2] for node in parameters.values()]))
+        return Network._of(Model(*with_integer_ops(graph, [b.parameters[node][2] for node in parameters.values()])))
     except FormatError:
         raise
     except (*DAMAGE, RecursionError) as error:

@@ -1,17 +1,18 @@
 """Every ONNX op that can be imported. `python -m kestrel.interop.onnx.table` prints the documentation's table."""
 
-from kestrel.interop.onnx import arithmetic, dense, movement, recurrent, windows
+from kestrel.interop.onnx import arithmetic, dense, movement, quantized, recurrent, windows
 from kestrel.interop.onnx.builder import RULES, Rule
 from kestrel.interop.onnx.reader import Call
 
 # Importing the modules fills the table.
-__all__ = ["RULES", "arithmetic", "dense", "markdown", "movement", "recurrent", "unsupported", "windows"]
+__all__ = ["RULES", "arithmetic", "dense", "markdown", "movement", "quantized", "recurrent", "unsupported", "windows"]
 
 
 def unsupported(call: Call) -> list[str]:
     """What is wrong with a node, as far as its op and attributes show."""
     if call.op not in RULES:
-        return ["the op is not supported"]
+        other_form = any(word in call.op for word in quantized.OTHER_FORMS)
+        return ["the op is not supported" + f"; {quantized.ADVICE}" * other_form]
     rule = RULES[call.op]
     return [
         f"{name}={value!r:.40} is not supported" if name in rule.only else f"the attribute {name} is not supported"
