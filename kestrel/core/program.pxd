@@ -53,6 +53,7 @@ cdef struct Instruction:
     int loop_count, stage_count
     bint relu, may_skip_zeros, indirect
     int stages[MAX_STAGES]
+    double row_work  # for each row of the batch, if threads may take some rows each; otherwise 0
     Py_ssize_t fixed[3]  # m, n and k are each fixed + per_row * rows
     Py_ssize_t per_row[3]
     Operand operands[OPERANDS]
@@ -142,6 +143,7 @@ cdef class Program:
         self.lock.release()
 
 
+cdef void keep_rows(Instruction *ins, Py_ssize_t first, Py_ssize_t count) noexcept nogil
 cdef void execute(const Instruction *first, const Instruction *end, const Machine *machine) noexcept nogil
 
 

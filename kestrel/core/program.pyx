@@ -7,9 +7,10 @@ from libc.string cimport memcpy
 
 from kestrel.core.arena cimport ALIGNMENT, Arena
 from kestrel.core.matmul cimport PARALLEL_WORK, STREAMED_ROWS, integer_call, simd_product
-from kestrel.kernels.table cimport (PANELS, SETTINGS_HEADER, Function, IntegerCall, IntegerFunction, Layout, Product,
-                                    Reduction, Region, Strided, Update, Window, integer_kernels_for, kernels_for,
-                                    round_up, strided)
+from kestrel.core.pool cimport run_tasks
+from kestrel.kernels.table cimport (MAX_POOL_GRADIENT, PANELS, SETTINGS_HEADER, Function, IntegerCall, IntegerFunction,
+                                    Layout, Product, Reduction, Region, Strided, Update, Window, integer_kernels_for,
+                                    kernels_for, round_up, strided)
 
 import numpy as np
 
@@ -17,6 +18,7 @@ import numpy as np
 cdef enum:
     ELEMENT_WORK = 8  # an elementwise step takes about as long as this many multiply-adds
     INSTRUCTION_WORK = 2000  # and an empty instruction as this many
+    SHARED_WORK = 1 << 20  # less than a product needs, since such steps lie between products that keep workers awake
 
 
 cdef inline Strided locate(const Instruction *ins, int slot, const Machine *machine,
@@ -127,12 +129,58 @@ cdef void repeat(const Instruction *ins, const Machine *machine, int depth, cons
             dispatch(ins, machine, shifts)
 
 
+cdef inline void run(const Instruction *ins, const Machine *machine) noexcept nogil:
+    if ins.loop_count:
+        repeat(ins, machine, 0, NULL)
+    else:
+        dispatch(ins, machine, NULL)
+
+
+cdef void keep_rows(Instruction *ins, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
+    """Narrow a float instruction to some of the m rows of its result."""
+    cdef int slot
+    cdef bint scatters = ins.kind == WINDOW and ins.code == MAX_POOL_GRADIENT  # its table places the results
+    cdef int shared = 0 if scatters else 2 if ins.kind in (PRODUCT, WINDOW) else -1  # the operand with no such rows
+    ins.fixed[0], ins.per_row[0] = count, 0
+    for slot in range(OPERANDS):
+        if slot != shared:
+            ins.operands[slot].offset += first * ins.operands[slot].row * <Py_ssize_t>sizeof(float)
+
+
+cdef struct Sharing:
+    const Instruction *instruction
+    const Machine *machine
+
+
+cdef void share_task(void *job, Py_ssize_t task, int thread) noexcept nogil:
+    """Some rows of the batch, which is in the first loop, in m or in n."""
+    cdef const Machine *machine = (<Sharing *>job).machine
+    cdef Instruction part = (<Sharing *>job).instruction[0]
+    cdef Py_ssize_t first = machine.rows * task // machine.threads
+    cdef Py_ssize_t count = machine.rows * (task + 1) // machine.threads - first
+    cdef int slot
+    if part.per_row[0]:
+        keep_rows(&part, first * part.per_row[0], count * part.per_row[0])
+    elif part.per_row[1]:
+        for slot in range(OPERANDS):
+            part.operands[slot].offset += first * part.per_row[1] * part.operands[slot].col * <Py_ssize_t>sizeof(float)
+        part.fixed[1], part.per_row[1] = count * part.per_row[1], 0
+    else:
+        for slot in range(OPERANDS):
+            part.operands[slot].offset += first * part.loops[0].count * part.loops[0].steps[slot]
+        part.loops[0].count, part.loops[0].batched = count * part.loops[0].count, False
+    if count:
+        run(&part, machine)
+
+
 cdef void execute(const Instruction *first, const Instruction *end, const Machine *machine) noexcept nogil:
+    cdef Sharing sharing
     while first != end:
-        if first.loop_count:
-            repeat(first, machine, 0, NULL)
+        if machine.threads > 1 and first.row_work * machine.rows >= SHARED_WORK:
+            sharing.instruction, sharing.machine = first, machine
+            run_tasks(share_task, &sharing, machine.threads, machine.threads)
         else:
-            dispatch(first, machine, NULL)
+            run(first, machine)
         first += 1
 
 
@@ -156,7 +204,10 @@ cdef int fill_instruction(Instruction *ins, object source, Py_ssize_t rows) exce
         repeats *= count * (rows if batched else 1)
         for j, step in enumerate(steps):
             ins.loops[i].steps[j] = step
-    ins.work = repeats * extents[0] * extents[1] * extents[2] + INSTRUCTION_WORK
+    ins.work = repeats * extents[0] * extents[1] * extents[2] * (ELEMENT_WORK if ins.kind == WINDOW else 1)
+    ins.work += INSTRUCTION_WORK
+    if ins.kind in (MAP, COPY, WINDOW) and (ins.per_row[0] or ins.per_row[1] or ins.loops[0].batched):
+        ins.row_work = ins.work / rows
     return 0
 
 

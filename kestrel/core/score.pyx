@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from kestrel.core.pool cimport thread_limit
-from kestrel.core.program cimport OPERANDS, PRODUCT, SCRATCH, execute
+from kestrel.core.program cimport PRODUCT, SCRATCH, execute, keep_rows
 from kestrel.kernels.system cimport clock_seconds, enter_float_mode, leave_float_mode
 
 cdef double PAUSE_SECONDS = 0.025  # Ctrl-C is felt well within 0.1 s, and waiting for the GIL stays a small cost
@@ -68,17 +68,14 @@ cdef class Turn:
 
 cdef int execute_in_bands(const Instruction *product, const Machine *machine, Turn turn) except -1 nogil:
     """Run a long product a band of rows at a time, so that the turn can pause. The bands depend on shapes alone."""
-    cdef Instruction band = product[0]
+    cdef Instruction band
     cdef Py_ssize_t top, m = product.fixed[0] + product.per_row[0] * machine.rows
     cdef Py_ssize_t height = BAND_ROWS * (<Py_ssize_t>(m * BAND_WORK / product.work) // BAND_ROWS + 1)
-    cdef int slot
     for top from 0 <= top < m by height:
-        band.fixed[0], band.per_row[0] = min(height, m - top), 0
+        band = product[0]
+        keep_rows(&band, top, min(height, m - top))
         execute(&band, &band + 1, machine)
         turn.spend(BAND_WORK)
-        for slot in range(OPERANDS):
-            if slot != 2:  # the right-hand matrix has no rows of the result
-                band.operands[slot].offset += height * band.operands[slot].row * <Py_ssize_t>sizeof(float)
     return 0
 
 
