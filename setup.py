@@ -42,6 +42,8 @@ GCC_NEON_FLAGS = [
     "-fsched-pressure",
     "--param=sched-pressure-algorithm=1",
 ]
+# GCC otherwise keeps two copies of each integer sum, one for each vector type that the intrinsics cast it between.
+GCC_VNNI_FLAGS = ["-fno-tree-pre"]
 
 CHECKED = bool(os.environ.get("KESTREL_CHECKED"))  # bounds checks on, for debugging
 
@@ -77,7 +79,7 @@ class BuildExtensions(build_ext):
             return MSVC_FLAGS + msvc
         if module in INSTRUCTION_SETS and b"clang" in subprocess.check_output([*self.compiler.compiler, "--version"]):
             return GNU_FLAGS + gnu + CLANG_FLAGS
-        return GNU_FLAGS + gnu + (GCC_NEON_FLAGS if "neon" in module else [])
+        return GNU_FLAGS + gnu + GCC_NEON_FLAGS * ("neon" in module) + GCC_VNNI_FLAGS * ("vnni" in module)
 
     def build_extension(self, ext: Extension) -> None:
         ext.extra_compile_args = self.flags(ext.name.rpartition(".")[2])
