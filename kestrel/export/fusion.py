@@ -55,17 +55,19 @@ def _formulas(roots: Sequence[Node]) -> dict[Node, Formula]:
         result = None
         if elementwise or node.op in FOLDS:
             result = next(iter(readers[node])) if len(readers[node]) == 1 else None
+            # The rounding rule brings its sums with it, since stored they would take four times the room of its result.
+            fold = node.inputs[0] if node.op == "requantize" else None if elementwise else node
             if (
                 result is None
                 or shapes.at(result.shape) != shapes.at(node.shape)
-                or len(members[result]) >= MOST_OPS
-                or (not elementwise and result in folds)
+                or (elementwise and len(members[result]) >= MOST_OPS)
+                or (fold is not None and folds.get(result, fold) is not fold)
             ):
                 result, members[node] = node, []
             if elementwise:
                 members[result].append(node)
-            else:
-                folds[result] = node
+            if fold is not None:
+                folds[result] = fold
         for source in node.inputs:
             readers[source].add(result if elementwise else None)
     formulas = {}

@@ -71,7 +71,7 @@ def opening_comment(listed: Sequence[Argument], classes: Sequence[object], flash
         ),
         "",
         f"Flash: {flash_bytes:,} bytes of constants, plus the code and the self-test's vectors.",
-        f"RAM:   {arena_bytes:,} bytes of arena, aligned to @ARENA_ALIGNMENT, plus a few words of stack.",
+        f"RAM:   {arena_bytes:,} bytes of arena, aligned to @ARENA_ALIGNMENT, plus a few hundred bytes of stack.",
         "       Calls that have different arenas may run at the same time.",
     ]
     if classes:

@@ -18,7 +18,8 @@ PRIMITIVES = {
     "equal": "{0} == {1} ? 1.0f : 0.0f",
     "keep": "{1} <= 0.0f ? 0.0f : {0}",
     "drop": "{1} > 0.0f ? 0.0f : {0}",
-    **{op: op + "f({0})" for op in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")},
+    **{op: op + "f({0})" for op in ("sqrt", "exp", "expm1", "log", "log1p", "erf")},
+    "tanh": "$tanh({0})",
     "to_float": "(float){0}",
     "quantize": "$quantize({0}, {factor}, {offset})",
     "dequantize": "(float)({0} - {zero_point}) * {scale}",
@@ -111,13 +112,32 @@ TILE_MACRO
 
 static void $dot(uint32_t *@RESTRICT sums, const int16_t *patch, const int8_t *tiles, ptrdiff_t depth)
 {
-    for (int j = 0; j < 4; j++) {
-        uint32_t sum = 0;
-        for (ptrdiff_t k = 0; k < depth; k += 8)
+#if defined(__SSE2__) || defined(__ARM_NEON)
+    uint32_t lanes[32] = {0};
+    for (ptrdiff_t k = 0; k < depth; k += 8) {
+        int16_t repeated[32];
+        @UNROLL for (int j = 0; j < 4; j++)
             for (int i = 0; i < 8; i++)
-                sum += (uint32_t)(patch[k + i] * tiles[4 * k + 8 * j + i]);
-        sums[j] = sum;
+                repeated[8 * j + i] = patch[k + i];
+        @LANES for (int i = 0; i < 32; i++)
+            lanes[i] += (uint32_t)(int16_t)(repeated[i] * tiles[4 * k + i]); /* 255 * -128 fits */
     }
+    for (int j = 0; j < 4; j++) {
+        sums[j] = 0;
+        for (int i = 0; i < 8; i++)
+            sums[j] += lanes[8 * j + i];
+    }
+#else
+    uint32_t a = 0, b = 0, c = 0, d = 0;
+    for (const int16_t *end = patch + depth; patch != end; patch += 8, tiles += 32)
+        for (int i = 0; i < 8; i++) {
+            a += (uint32_t)(patch[i] * tiles[i]);
+            b += (uint32_t)(patch[i] * tiles[i + 8]);
+            c += (uint32_t)(patch[i] * tiles[i + 16]);
+            d += (uint32_t)(patch[i] * tiles[i + 24]);
+        }
+    sums[0] = a, sums[1] = b, sums[2] = c, sums[3] = d;
+#endif
 }
 #endif
 """.replace("TILE_MACRO", _tile_macro())
@@ -146,6 +166,18 @@ KERNELS = {
     volatile float scaled = x * factor; /* rounded here: a fused multiply-add would give other levels */
     const float level = scaled + offset;
     return (uint8_t)(level > 0.0f ? (level < 255.0f ? level : 255.0f) : 0.0f);
+}
+""",
+    "tanh": """\
+/* A rational function within a few rounding steps of tanh, and several times as fast as libm's. A NaN stays one. */
+@INLINE float $tanh(float x)
+{
+    x = x < -9.5f ? -9.5f : x > 9.5f ? 9.5f : x;
+    const float t = x * x;
+    const float p = 1.0f + t * (0.133797114f + t * (0.00349402673f + t * (2.05833526e-05f + t * 1.33188977e-08f)));
+    const float q = 1.0f + t * (0.467130266f + t * (0.0258710435f + t * (0.000328308001f + t * 7.76194708e-07f)));
+    const float y = x * p / q;
+    return y < -1.0f ? -1.0f : y > 1.0f ? 1.0f : y;
 }
 """,
     "larger": """\

@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +50,8 @@ def pytest_collection_modifyitems(config, items):
 
 def run_tool(*command, **options):
     """What a command prints. It must succeed, and say nothing on standard error."""
-    if not shutil.which(command[0]):
-        pytest.skip(f"needs {command[0]}")
+    if sys.platform != "linux" or not shutil.which(command[0]):
+        pytest.skip(f"needs Linux and {command[0]}")
     result = subprocess.run(command, capture_output=True, check=False, **options)
     assert (result.returncode, result.stderr.decode()[:3000]) == (0, "")
     return result.stdout

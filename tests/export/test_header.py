@@ -80,7 +80,10 @@ def test_the_self_test_fails_once_the_arithmetic_is_wrong(quantized, tool, shake
     ks.export_c(ks.quantize(net, np.eye(8)) if quantized else net, tmp_path / "model.h")
     main = "float arena[MODEL_ARENA_BYTES / 4];\nint main(void) { return model_self_test(arena); }\n"
     right = (tmp_path / "model.h").read_text() + main
-    for text, status in ((right, 0), (re.sub(r"(sum|sums\[j\]) \+=", r"\1 -=", right), 1)):
+    for text, status in (
+        (right, 0),
+        (right.replace("sums[j] +", "-sums[j] +").replace("-sums[j] +=", "sums[j] +="), 1),
+    ):
         (tmp_path / "main.c").write_text(text)
         tool("gcc", *STRICT, "-DMODEL_IMPLEMENTATION", "-DMODEL_NO_FLOAT", "main.c", "-lm", cwd=tmp_path)
         assert subprocess.run(tmp_path / "a.out", check=False).returncode == status

@@ -61,6 +61,12 @@ def test_every_language_and_level_of_optimisation(compiler, level, build, intege
     build(shaken(ks.Network.from_graph(x, [ks.log_softmax(h), h.apply("argmax")], seed=0)), compiler, [level]).check()
 
 
+@each_compiler
+@pytest.mark.parametrize("flags", [["-O1"], ["-O1", "-U__SSE2__", "-U__ARM_NEON"]], ids=["lanes", "scalar"])
+def test_both_portable_integer_products_run_clean(compiler, flags, build, integer_cnn):
+    build(integer_cnn, compiler, flags, sanitize=True).check()
+
+
 @pytest.mark.parametrize("model", ["dtln_1", "silero_vad"])
 def test_recurrent_models_carry_their_state(model, shared, build):
     net = ks.load(shared / "models" / f"{model}.onnx")
@@ -94,6 +100,13 @@ def test_ragged_tiles_pass_their_self_test_on_the_board(flags, board, integer_cn
     ks.export_c(integer_cnn, tmp_path / "model.h")
     (tmp_path / "main.c").write_text(ON_THE_BOARD)
     assert board["run"](tmp_path, tmp_path / "main.c", *flags) == ""
+
+
+@pytest.mark.parametrize("level", ["-Os", "-O3"])
+def test_real_convolutions_pass_their_self_test_on_the_board(level, board, shared, tmp_path):
+    ks.export_c(ks.load(shared / "models" / "resnet_int8.tflite"), tmp_path / "model.h")
+    (tmp_path / "main.c").write_text(ON_THE_BOARD)
+    assert board["run"](tmp_path, tmp_path / "main.c", level) == ""
 
 
 def test_a_float_model_passes_its_self_test_on_the_board(board, shared, tmp_path):

@@ -67,10 +67,35 @@ def test_long_sums_keep_their_accuracy(build):
         np.testing.assert_allclose(got[0], wanted, rtol=1e-6)
 
 
+def test_tanh_is_within_a_few_rounding_steps_and_never_past_one(build):
+    x = ks.Input(2000)
+    half = np.float32([0, np.inf, *np.geomspace(1e-30, 1e30, 198), *np.linspace(0, 10, 800)])
+    row = np.concatenate([half, -half])
+    ((got,),) = build(ks.Network.from_graph(x, ks.tanh(x))).predict([row])
+    np.testing.assert_allclose(got, np.tanh(np.float64(row)), rtol=6e-7)
+    assert np.abs(got).max() == 1
+
+
+def test_a_sum_of_two_integer_layers_stores_no_int32(build, shaken):
+    x = ks.Input((500, 1))
+    net = shaken(ks.Network.from_graph(x, ks.Dense(8)(x) + ks.Dense(8)(x), seed=0))
+    program = build(ks.quantize(net, np.random.default_rng(0).normal(size=(20, 500, 1))))
+    program.check()
+    assert program.constants["ARENA_BYTES"] < 2 * 500 * 8
+
+
 def test_nans_and_infinities_go_where_they_do_in_python(build):
     x = ks.Input(3)
     pooled = ks.MaxPool1D(3)(x.reshape(-1, 3, 1))
-    outputs = [ks.relu(x), x.max(-1), x.apply("argmax"), ks.softmax(x), pooled, x + np.array([np.inf, -np.inf, np.nan])]
+    outputs = [
+        ks.relu(x),
+        ks.tanh(x),
+        x.max(-1),
+        x.apply("argmax"),
+        ks.softmax(x),
+        pooled,
+        x + np.array([np.inf, -np.inf, np.nan]),
+    ]
     rows = [[1, np.nan, 2], [np.nan, 5, np.nan], [-np.inf, 0, -np.inf], [2, np.inf, 1], [3, 3, -1]]
     build(ks.Network.from_graph(x, outputs)).check(np.float32(rows))
 
