@@ -66,6 +66,7 @@ TARGETS = [
     Target("int8, against ONNX Runtime's int8", "int8", {"mean": 2}, figure=lambda row: row.speedup(RUNTIME_INT8)),
     Target("int8, against the fastest float32 peer", "int8", {"mean": 2.5}, figure=over_float_peers),
     Target("int8, against Kestrel's float32", "int8", {"least": 1}, figure=lambda row: row.speedup(OWN_FLOAT)),
+    Target("Exported C on the host, against emlearn's", "c_export", {"least": 2}),
     Target("Fitting an estimator, against scikit-learn", "estimators", {"least": 4}),
     Target("Products up to 32x32", "matmul", {"least": 2}, lambda row: row.size <= 32),
     Target("Larger products", "matmul", {"least": 0.95}, lambda row: row.size > 32),

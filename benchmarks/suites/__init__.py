@@ -1,7 +1,7 @@
 """The suites. Each is a list of jobs, and each job measures one table in a process of its own."""
 
 from ..process import Job
-from . import estimators, inference, int8, jitter, layers, matmul, models, rest, startup, threads, training
+from . import c_export, estimators, inference, int8, jitter, layers, matmul, models, rest, startup, threads, training
 
 SUITES = {
     "inference": [Job("inference", inference.networks)],
@@ -15,6 +15,7 @@ SUITES = {
     "layers": [Job("layers", layers.random_networks)],
     "cnn": [Job("cnn", training.cnn_one_thread), Job("cnn-2", training.cnn_two_threads, threads=2)],
     "int8": [Job("mlperf", int8.against_litert, needs_models=True), Job("int8", int8.perceptrons)],
+    "c_export": [Job("c_export", c_export.against_emlearn)],
     "estimators": [Job("estimators", estimators.fitting)],
     "matmul": [Job("matmul", matmul.transposes), Job("methods", matmul.methods)],
     "threads": [Job("threads", threads.scaling, threads=2)],
