@@ -105,7 +105,7 @@ class Network(Executor):
 
         return IntegerRunner(self._model)
 
-    def predict_int8(self, q: Data, out: Any = None) -> Any:
+    def predict_int8(self, q: ArrayLike | dict[str, ArrayLike], out: Any = None) -> Any:
         """For a fully integer network: int8 levels in and out, as `predict` takes them or, in dicts, as `run` does.
 
         >>> import kestrel as ks
@@ -114,7 +114,7 @@ class Network(Executor):
         >>> small.predict_int8([zero_point, zero_point + round(0.5 / scale)]).dtype
         dtype('int8')
         """
-        return self._integer.predict(q, out)
+        return self._integer.run(q, out) if isinstance(q, dict) else self._integer.predict(q, out)
 
     @property
     def input_scales(self) -> Mapping[str, tuple[float, int]]:
@@ -176,7 +176,9 @@ class Network(Executor):
         return summarise(self._model, self.arena_bytes)
 
     def __repr__(self) -> str:
-        return f"<Network {self.inputs} -> {self.outputs}, {self._model.graph.parameter_count:,} parameters>"
+        graph = self._model.graph
+        size = "quantized" if graph.quantized else f"{graph.parameter_count:,} parameters"
+        return f"<Network {self.inputs} -> {self.outputs}, {size}>"
 
     def get_weights(self) -> list[Array]:
         """Copies of the parameters, [W0, b0, W1, b1, ...], with each W shaped (inputs, outputs).

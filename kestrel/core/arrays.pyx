@@ -37,6 +37,18 @@ cpdef cnp.ndarray as_numbers(object value, str name):
     return array.astype(np.float64)
 
 
+cdef cnp.ndarray as_levels(object value, str name):
+    """`value` as int8, if it holds signed integers that fit."""
+    cdef cnp.ndarray array = as_numbers(value, name)
+    if cnp.PyArray_TYPE(array) == cnp.NPY_INT8:
+        return array
+    if array.dtype.kind != "i":
+        raise TypeError(f"predict_int8 takes signed integer levels, got {array.dtype}; pass real values to predict")
+    if array.size and not -128 <= array.min() <= array.max() <= 127:
+        raise ValueError(f"levels go from -128 to 127, got {array.min()} to {array.max()}")
+    return array.astype(np.int8)
+
+
 cdef cnp.ndarray new_array(int rank, cnp.npy_intp *shape, int element):
     return cnp.PyArray_SimpleNew(rank, shape, element)
 

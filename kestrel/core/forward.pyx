@@ -4,7 +4,8 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 
-from kestrel.core.arrays cimport MAX_RANK, as_numbers, checked_out, describe, move_rows, new_array, overlap, read_rows
+from kestrel.core.arrays cimport (MAX_RANK, as_levels, as_numbers, checked_out, describe, move_rows, new_array, overlap,
+                                  read_rows)
 from kestrel.core.matmul cimport LONG_WORK, PARALLEL_WORK, STREAMED_ROWS
 from kestrel.core.pool cimport run_tasks, thread_limit
 from kestrel.core.program cimport MAX_PORTS, PORTS, Machine, execute
@@ -110,6 +111,10 @@ cdef str expected_shape(const Port *port):
     return batch if port.batch_axis < 0 else f"{batch}, or {tuple([size for size in shape if size != 'n'])} for one row"
 
 
+cdef inline cnp.ndarray as_input(object value, const Port *port, str name):
+    return as_numbers(value, name) if port.element == cnp.NPY_FLOAT32 else as_levels(value, name)
+
+
 cdef int bind_input(Rows *rows, const Port *port, cnp.ndarray array, Py_ssize_t *count, str name) except -1:
     """Check an array against its port, and against the count of rows that earlier arrays have settled."""
     cdef bint single = port.batch_axis >= 0 and array.ndim == port.rank - 1
@@ -120,8 +125,6 @@ cdef int bind_input(Rows *rows, const Port *port, cnp.ndarray array, Py_ssize_t 
             fits = array.shape[i - (single and i > port.batch_axis)] == port.shape[i]
     if not fits:
         raise ValueError(f"{name} has shape {(<object>array).shape}, but the network expects {expected_shape(port)}")
-    if port.element != cnp.NPY_FLOAT32 and cnp.PyArray_TYPE(array) != port.element:
-        raise TypeError(f"{name} has type {array.dtype}, but must be {cnp.PyArray_DescrFromType(port.element)}")
     describe(rows, array, -1 if single else port.batch_axis, port.element)
     if port.batch_axis < 0:
         return 0
@@ -183,7 +186,7 @@ cdef class Executor(Program):
             return self._predict_several(x, out)
         cdef Rows arrays[2]
         cdef Py_ssize_t count = ANY
-        cdef cnp.ndarray source = as_numbers(x, "x")
+        cdef cnp.ndarray source = as_input(x, &self.code.ports[0], "x")
         bind_input(&arrays[0], &self.code.ports[0], source, &count, "x")
         cdef cnp.ndarray result = bind_output(&arrays[1], &self.code.ports[1], out, count, "out")
         if out is not None and overlap(source, result):
@@ -227,7 +230,7 @@ cdef class Executor(Program):
             for i in range(first_output + self.code.outputs):
                 name, label, given = self.code.names[i], self.code.labels[i], None
                 if i < first_output:
-                    array = as_numbers(inputs[name], label)
+                    array = as_input(inputs[name], &self.code.ports[i], label)
                 else:
                     given = out.get(name) if out is not None else None
                     array = bind_output(&arrays[i], &self.code.ports[i], given, count, label)

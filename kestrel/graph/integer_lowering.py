@@ -3,11 +3,11 @@
 import numpy as np
 
 from kestrel.graph import shapes
-from kestrel.graph.integer import LAYERS, LEVELS
+from kestrel.graph.integer import LAYERS
 from kestrel.graph.lowering import Lowering
 from kestrel.graph.node import Array, Node
 from kestrel.graph.placement import align
-from kestrel.graph.storage import View
+from kestrel.graph.storage import IntegerGeometry, View
 from kestrel.kernels.table import SETTINGS_HEADER
 
 GROUP = 4  # adjacent bytes of x that one step of a product takes
@@ -34,6 +34,17 @@ def _padded(array: Array, lanes: int) -> Array:
     return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % lanes)])
 
 
+def _panels(count: int, geometry: IntegerGeometry, depthwise: bool) -> list[Array]:
+    """The columns in each panel, padding included. In one of four vectors they are in the order of the kernels' ipack."""
+    four = 4 * geometry.lanes
+    width = four if depthwise else geometry.panel
+    columns = np.arange(align(count, four if depthwise else geometry.lanes))
+    return [
+        panel.reshape(-1, 4, min(4, geometry.lanes)).swapaxes(0, 1).ravel() if len(panel) == four else panel
+        for panel in np.split(columns, range(width, len(columns), width))
+    ]
+
+
 class IntegerLowering(Lowering):
     def _lower(self, node: Node) -> View:
         if node.op in LAYERS:
@@ -43,8 +54,10 @@ class IntegerLowering(Lowering):
         sources = node.inputs if node.op == "integer_add" else node.inputs[:1]
         views = [self._strided(source).broadcast_to(node.shape) for source in sources]
         views = [view if (view.long_strides() or [1])[-1] == 1 else self._copy(view) for view in views]
-        op = "lookup" if node.op in ("to_signed", "to_unsigned") else node.op
-        return self._emit(op, self._new(node.shape, node.dtype), *views, settings=self._constant(self._settings(node)))
+        out = self._new(node.shape, node.dtype)
+        if node.op in ("to_signed", "to_unsigned"):
+            return self._emit("flip", out, *views)
+        return self._emit(node.op, out, *views, settings=self._constant(self._settings(node)))
 
     def _settings(self, node: Node) -> Array:
         given = node.attributes
@@ -58,7 +71,7 @@ class IntegerLowering(Lowering):
             )
         if node.op == "integer_softmax":
             return np.array([given["one"], *node.inputs[1].array], np.int32)
-        return node.inputs[1].array if node.op == "lookup" else (np.arange(LEVELS) ^ 128).astype(np.uint8)
+        return node.inputs[1].array
 
     def _layer(self, node: Node) -> View:
         source, *tables = node.inputs
@@ -73,20 +86,23 @@ class IntegerLowering(Lowering):
             rows, columns = slice(len(x.shape) // 2), slice(len(x.shape) // 2, -1 if depthwise else None)
         offsets = self._offsets(x.shape[columns], x.strides[columns]).ravel()
         weights = weights.reshape(len(offsets), -1)
-        if depthwise:
-            packed = _padded(weights, geometry.lanes)
+        bias = (bias + geometry.offset * weights.sum(0, np.int64)).astype(np.int32)
+        if depthwise:  # a group is any four taps
+            grouped = _padded(weights.T, GROUP).T.reshape(-1, GROUP, len(bias))
+            offsets = np.pad(offsets, (0, -len(offsets) % GROUP), "edge")
         else:
-            bias = (bias + geometry.offset * weights.sum(0, np.int64)).astype(np.int32)
             offsets, grouped = _grouped(offsets, weights)
-            panels = np.split(_padded(grouped, geometry.lanes), range(geometry.panel, len(bias), geometry.panel), -1)
-            packed = np.concatenate([panel.swapaxes(1, 2).ravel() for panel in panels])
+        panels = _panels(len(bias), geometry, depthwise)
+        order = np.concatenate(panels)
+        grouped = _padded(grouped, len(order))
+        packed = np.concatenate([grouped[..., panel].swapaxes(1, 2).ravel() for panel in panels])
         rounding = (2 * given["zero_point"] + 1 << shift.astype(np.int32)) >> 1
-        channels = _padded(np.array([bias, multiplier, rounding, shift], np.int32), geometry.lanes)
-        header = np.zeros(SETTINGS_HEADER, np.int32)
-        header[:2] = given["low"], given["high"]
+        channels = _padded(np.array([bias, multiplier, rounding, shift], np.int32), len(order))[:, order]
+        header, bounds = np.zeros(SETTINGS_HEADER, np.int32), np.array([given["low"], given["high"]], np.uint8)
+        header[:4] = *bounds, *bounds.repeat(4).view(np.int32)
         settings = np.concatenate([header, channels.reshape(4, -1, geometry.lanes).swapaxes(0, 1).ravel()])
 
-        matrix = (shapes.merged(x.shape[rows]), len(offsets))
+        matrix = (shapes.merged(x.shape[rows]), len(grouped))
         a = View(
             x.buffer,
             x.offset,
@@ -95,7 +111,7 @@ class IntegerLowering(Lowering):
             "indirect",
             (self._table(x.shape[rows], x.strides[rows]), self._constant(offsets)),
         )
-        b = View(self._constant(packed), 0, (len(offsets), len(bias)), (align(len(bias), geometry.lanes), 1))
+        b = View(self._constant(packed), 0, (len(grouped), len(bias)), (0, 0), "panels")
         out = self._new(node.shape, node.dtype)
         op = "integer_depthwise" if depthwise else "integer_product"
         self._emit(op, self._as_matrix(out), a, b, settings=self._constant(settings))

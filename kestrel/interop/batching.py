@@ -27,8 +27,8 @@ def _batched(node: Node, inputs: list[Node]) -> Node:
         return (x.reshape(BATCH, x.shape[-1]) @ inputs[1]).reshape(BATCH, *node.shape)
     if node.op == "matmul" or OPS[node.op].elementwise:
         return apply(node.op, *[_ranked(each, rank) for each in inputs])
-    if node.op in ("softmax", "log_softmax", "argmax"):
-        return x.apply(node.op)
+    if node.op in ("softmax", "log_softmax", "argmax", "quantize", "dequantize"):
+        return x.apply(node.op, **attributes)
     if node.op in ("sum", "max", "slice", "concatenate"):
         parts = [new.broadcast_to((BATCH, *old.shape)) for new, old in zip(inputs, node.inputs, strict=True)]
         return apply(node.op, *parts, **attributes | {"axis": attributes["axis"] + 1})

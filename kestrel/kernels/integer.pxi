@@ -3,7 +3,7 @@
 # A kernel may read, and ignore, up to a vector past the end of a buffer of unsigned bytes.
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport int8_t, int32_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from kestrel.kernels.integer_simd cimport *
@@ -15,6 +15,7 @@ cdef enum:
     PANEL = BYTE_PANEL_VECTORS * LANES
     BYTES = 4 * LANES  # in a vector
     TALLEST = 8
+    DEPTHWISE_ROWS = BYTE_ACCUMULATORS // 6  # each has four sums, and zipping its taps takes six registers more
 
 include "integer_product.pxi"
 include "integer_map.pxi"
@@ -24,15 +25,17 @@ cdef void run(IntegerFunction function, const IntegerCall *call) noexcept nogil:
     if function == INTEGER_PRODUCT:
         product(call)
     elif function == INTEGER_DEPTHWISE:
-        windows(True, call)
+        depthwise(call)
     elif function == INTEGER_MAX_POOL:
-        windows(False, call)
+        max_pool(call)
     elif function == QUANTIZE:
         each_row(QUANTIZE, call)
     elif function == DEQUANTIZE:
         each_row(DEQUANTIZE, call)
     elif function == LOOKUP:
         each_row(LOOKUP, call)
+    elif function == FLIP:
+        each_row(FLIP, call)
     elif function == INTEGER_ADD:
         each_row(INTEGER_ADD, call)
     elif function == INTEGER_SOFTMAX:

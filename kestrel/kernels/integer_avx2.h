@@ -11,7 +11,6 @@ KS_INLINE ivec iload(const void *p) { return _mm256_loadu_si256((const ivec *)p)
 KS_INLINE void istore(void *p, ivec x) { _mm256_storeu_si256((ivec *)p, x); }
 KS_INLINE ivec isplat(int32_t x) { return _mm256_set1_epi32(x); }
 KS_INLINE ivec iwiden(const uint8_t *p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)p)); }
-KS_INLINE ivec iwiden_signed(const int8_t *p) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)); }
 KS_INLINE void inarrow(uint8_t *p, ivec x, int n) {
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
     int64_t bytes = _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
@@ -29,9 +28,21 @@ KS_INLINE ivec ihigh(ivec a, ivec b) {
 KS_INLINE ivec ishift(ivec a, ivec counts) { return _mm256_srav_epi32(a, counts); }
 KS_INLINE ivec imax(ivec a, ivec b) { return _mm256_max_epi32(a, b); }
 KS_INLINE ivec imin(ivec a, ivec b) { return _mm256_min_epi32(a, b); }
-KS_INLINE ivec iadd_product(ivec sum, ivec byte, ivec weight) { return iadd(sum, _mm256_madd_epi16(byte, weight)); }
 
-KS_INLINE ivec ibroadcast(const uint8_t *p) { return isplat(four_bytes(p)); }
+KS_INLINE void istore_part(void *p, ivec x, int n) { memcpy(p, &x, (size_t)n); }
+KS_INLINE ivec ibyte_max(ivec a, ivec b) { return _mm256_max_epu8(a, b); }
+KS_INLINE ivec ibyte_min(ivec a, ivec b) { return _mm256_min_epu8(a, b); }
+KS_INLINE void izip(ivec *x) {
+    ivec low01 = _mm256_unpacklo_epi8(x[0], x[1]), high01 = _mm256_unpackhi_epi8(x[0], x[1]);
+    ivec low23 = _mm256_unpacklo_epi8(x[2], x[3]), high23 = _mm256_unpackhi_epi8(x[2], x[3]);
+    x[0] = _mm256_unpacklo_epi16(low01, low23), x[1] = _mm256_unpackhi_epi16(low01, low23);
+    x[2] = _mm256_unpacklo_epi16(high01, high23), x[3] = _mm256_unpackhi_epi16(high01, high23);
+}
+KS_INLINE ivec ipack(const ivec *x) {
+    return _mm256_packus_epi16(_mm256_packs_epi32(x[0], x[1]), _mm256_packs_epi32(x[2], x[3]));
+}
+
+KS_INLINE ivec ioffset(ivec bytes) { return bytes; }
 #if defined(KS_DOT)
 KS_INLINE ivec idot(ivec sum, ivec a, ivec b) { return _mm256_dpbusd_avx_epi32(sum, a, b); }
 #else

@@ -6,7 +6,6 @@ KS_INLINE ivec iload(const void *p) { return _mm512_loadu_si512(p); }
 KS_INLINE void istore(void *p, ivec x) { _mm512_storeu_si512(p, x); }
 KS_INLINE ivec isplat(int32_t x) { return _mm512_set1_epi32(x); }
 KS_INLINE ivec iwiden(const uint8_t *p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)p)); }
-KS_INLINE ivec iwiden_signed(const int8_t *p) { return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p)); }
 KS_INLINE void inarrow(uint8_t *p, ivec x, int n) {
     __m128i bytes = _mm512_cvtepi32_epi8(x);
     if (n == 16) _mm_storeu_si128((__m128i *)p, bytes);
@@ -24,9 +23,21 @@ KS_INLINE ivec ihigh(ivec a, ivec b) {
 KS_INLINE ivec ishift(ivec a, ivec counts) { return _mm512_srav_epi32(a, counts); }
 KS_INLINE ivec imax(ivec a, ivec b) { return _mm512_max_epi32(a, b); }
 KS_INLINE ivec imin(ivec a, ivec b) { return _mm512_min_epi32(a, b); }
-KS_INLINE ivec iadd_product(ivec sum, ivec byte, ivec weight) { return _mm512_dpwssd_epi32(sum, byte, weight); }
 
-KS_INLINE ivec ibroadcast(const uint8_t *p) { return isplat(four_bytes(p)); }
+KS_INLINE void istore_part(void *p, ivec x, int n) { _mm512_mask_storeu_epi8(p, ~0ull >> (64 - n), x); }
+KS_INLINE ivec ibyte_max(ivec a, ivec b) { return _mm512_max_epu8(a, b); }
+KS_INLINE ivec ibyte_min(ivec a, ivec b) { return _mm512_min_epu8(a, b); }
+KS_INLINE void izip(ivec *x) {
+    ivec low01 = _mm512_unpacklo_epi8(x[0], x[1]), high01 = _mm512_unpackhi_epi8(x[0], x[1]);
+    ivec low23 = _mm512_unpacklo_epi8(x[2], x[3]), high23 = _mm512_unpackhi_epi8(x[2], x[3]);
+    x[0] = _mm512_unpacklo_epi16(low01, low23), x[1] = _mm512_unpackhi_epi16(low01, low23);
+    x[2] = _mm512_unpacklo_epi16(high01, high23), x[3] = _mm512_unpackhi_epi16(high01, high23);
+}
+KS_INLINE ivec ipack(const ivec *x) {
+    return _mm512_packus_epi16(_mm512_packs_epi32(x[0], x[1]), _mm512_packs_epi32(x[2], x[3]));
+}
+
+KS_INLINE ivec ioffset(ivec bytes) { return bytes; }
 KS_INLINE ivec idot(ivec sum, ivec a, ivec b) { return _mm512_dpbusd_epi32(sum, a, b); }
 
 KS_INLINE ivec ipick(ivec found, const uint8_t *table, ivec bytes, int first) {

@@ -39,6 +39,13 @@ cdef inline void lookup(uint8_t *out, const uint8_t *x, Py_ssize_t n, const uint
         out[j] = table[x[j]]
 
 
+cdef inline void flip(uint8_t *out, const uint8_t *x, Py_ssize_t n) noexcept nogil:
+    """Between signed and unsigned levels."""
+    cdef Py_ssize_t j
+    for j in range(n):
+        out[j] = x[j] ^ 128
+
+
 cdef inline void add(uint8_t *out, const uint8_t *x, const uint8_t *y, Py_ssize_t n,
                      const int32_t *settings) noexcept nogil:
     """`settings` is the lowest and highest result, the multipliers of x and y, the offset and the shift."""
@@ -90,6 +97,8 @@ cdef inline void each_row(IntegerFunction function, const IntegerCall *call) noe
             dequantize(<float *>c.out + i * c.out_row, c.x + i * c.x_row, c.n, <const float *>c.settings)
         elif function == LOOKUP:
             lookup(c.out + i * c.out_row, c.x + i * c.x_row, c.n, <const uint8_t *>c.settings)
+        elif function == FLIP:
+            flip(c.out + i * c.out_row, c.x + i * c.x_row, c.n)
         elif function == INTEGER_ADD:
             add(c.out + i * c.out_row, c.x + i * c.x_row, c.y + i * c.y_row, c.n, c.settings)
         elif function == INTEGER_SOFTMAX:

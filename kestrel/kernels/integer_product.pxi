@@ -1,16 +1,28 @@
 # Dense layers, convolutions and pooling. Element (i, j) of x lies at x_rows[i] + x_cols[j].
 #
-# `settings` holds the lowest and the highest result. For each vector of channels, `channels` holds a vector each
-# of biases, multipliers, offsets and shifts.
+# `settings` holds the lowest and the highest result, and then the same repeated in four bytes. For each vector of
+# channels, `channels` holds a vector each of biases, multipliers, offsets and shifts. Wherever four vectors of channels
+# are worked on together, they and their weights are in the order that ipack takes.
 
 cdef inline const int32_t *settings_at(const IntegerCall *c, Py_ssize_t left) noexcept nogil:
     return c.channels + 4 * left
 
 
-cdef inline ivec requantize(ivec total, const int32_t *settings, ivec low, ivec high) noexcept nogil:
+cdef inline ivec rescale(ivec total, const int32_t *settings) noexcept nogil:
     """The offset is the zero point and one half, at the shift's scale, so this rounds once, with halves up."""
     total = iadd(ihigh(total, iload(settings + LANES)), iload(settings + 2 * LANES))
-    return imin(imax(ishift(total, iload(settings + 3 * LANES)), low), high)
+    return ishift(total, iload(settings + 3 * LANES))
+
+
+cdef inline void store_bytes(uint8_t *out, ivec levels, Py_ssize_t count) noexcept nogil:
+    if count >= BYTES:
+        istore(out, levels)
+    else:
+        istore_part(out, levels, count)
+
+
+cdef inline ivec packed(const ivec *four, const int32_t *bounds) noexcept nogil:
+    return ibyte_min(ibyte_max(ipack(four), isplat(bounds[2])), isplat(bounds[3]))
 
 
 cdef inline void tiles(int height, int width, const IntegerCall *call, Py_ssize_t left, Py_ssize_t top,
@@ -26,6 +38,8 @@ cdef inline void tiles(int height, int width, const IntegerCall *call, Py_ssize_
     cdef uint8_t *out
     cdef int i, j, last = min(c.n - left - (width - 1) * LANES, LANES)
     cdef Py_ssize_t k
+    cdef int32_t bounds[4]
+    memcpy(bounds, c.settings, sizeof(bounds))
     while top < bottom:
         for i in range(height):
             starts[i] = c.x + c.x_rows[top + i]
@@ -36,21 +50,24 @@ cdef inline void tiles(int height, int width, const IntegerCall *call, Py_ssize_
             for j in range(width):
                 weights[j] = iload(w + j * BYTES)
             for i in range(height):
-                x = ibroadcast(starts[i] + c.x_cols[k])
+                x = ioffset(isplat(four_bytes(starts[i] + c.x_cols[k])))
                 for j in range(width):
                     sums[i][j] = idot(sums[i][j], x, weights[j])
             w += width * BYTES
         for j in range(width):
             for i in range(height):
-                sums[i][j] = requantize(sums[i][j], settings + 4 * j * LANES, isplat(c.settings[0]),
-                                        isplat(c.settings[1]))
+                sums[i][j] = rescale(sums[i][j], settings + 4 * j * LANES)
         for i in range(height):
             out = c.out + (top + i) * c.out_row + left
+            if width == 4:
+                store_bytes(out, packed(sums[i], bounds), c.n - left)
+                continue
             for j in range(width):
+                x = imin(imax(sums[i][j], isplat(bounds[0])), isplat(bounds[1]))
                 if j < width - 1 or last == LANES:
-                    inarrow(out + j * LANES, sums[i][j], LANES)
+                    inarrow(out + j * LANES, x, LANES)
                 else:
-                    inarrow(out + j * LANES, sums[i][j], last)
+                    inarrow(out + j * LANES, x, last)
         top += height
 
 
@@ -76,40 +93,51 @@ cdef void product(const IntegerCall *c) noexcept nogil:
             panel(3, c, left)
 
 
-cdef inline void window_tile(bint weighted, int height, const IntegerCall *c, Py_ssize_t top, Py_ssize_t left,
-                             int lanes) noexcept nogil:
-    cdef ivec results[TALLEST]
-    cdef const uint8_t *starts[TALLEST]
-    cdef ivec x, weight = iload(settings_at(c, left)) if weighted else isplat(0)
+cdef inline void depthwise_tile(int height, const IntegerCall *c, Py_ssize_t top, Py_ssize_t left) noexcept nogil:
+    """A vector of channels, for `height` windows. Each step of k takes four taps, so x_cols has 4 k entries."""
+    cdef ivec sums[DEPTHWISE_ROWS][4]
+    cdef ivec taps[4]
+    cdef const uint8_t *starts[DEPTHWISE_ROWS]
+    cdef const uint8_t *w = c.y + 4 * left * c.k
+    cdef const int32_t *settings = settings_at(c, left)
     cdef Py_ssize_t k
-    cdef int i
+    cdef int i, j
     for i in range(height):
-        results[i], starts[i] = weight, c.x + c.x_rows[top + i] + left
+        starts[i] = c.x + c.x_rows[top + i] + left
+        for j in range(4):
+            sums[i][j] = iload(settings + 4 * j * LANES)
     for k in range(c.k):
-        if weighted:
-            weight = iwiden_signed(<const int8_t *>c.y + k * c.y_row + left)
         for i in range(height):
-            x = iwiden(starts[i] + c.x_cols[k])
-            results[i] = iadd_product(results[i], x, weight) if weighted else imax(results[i], x)
-    for i in range(height if weighted else 0):
-        results[i] = requantize(results[i], settings_at(c, left), isplat(c.settings[0]), isplat(c.settings[1]))
+            for j in range(4):
+                taps[j] = ioffset(iload(starts[i] + c.x_cols[4 * k + j]))
+            izip(taps)
+            for j in range(4):
+                sums[i][j] = idot(sums[i][j], taps[j], iload(w + j * BYTES))
+        w += 4 * BYTES
+    for j in range(4):
+        for i in range(height):
+            sums[i][j] = rescale(sums[i][j], settings + 4 * j * LANES)
     for i in range(height):
-        inarrow(c.out + (top + i) * c.out_row + left, results[i], lanes)
+        store_bytes(c.out + (top + i) * c.out_row + left, packed(sums[i], c.settings), c.n - left)
 
 
-cdef inline void window_rows(bint weighted, int height, const IntegerCall *c, Py_ssize_t top) noexcept nogil:
-    cdef Py_ssize_t left, whole = c.n - <size_t>c.n % LANES
-    for left from 0 <= left < whole by LANES:
-        window_tile(weighted, height, c, top, left, LANES)
-    if whole < c.n:
-        window_tile(weighted, height, c, top, whole, c.n - whole)
-
-
-cdef inline void windows(bint weighted, const IntegerCall *call) noexcept nogil:
-    """A depthwise convolution, or the maximum of each window. Channels are adjacent and make the lanes."""
+cdef void depthwise(const IntegerCall *call) noexcept nogil:
     cdef IntegerCall c = call[0]
-    cdef Py_ssize_t top, whole = c.m - <size_t>c.m % TALLEST
-    for top from 0 <= top < whole by TALLEST:
-        window_rows(weighted, TALLEST, &c, top)
-    for top in range(whole, c.m):
-        window_rows(weighted, 1, &c, top)
+    cdef Py_ssize_t top, left, whole = c.m - <size_t>c.m % DEPTHWISE_ROWS
+    for left from 0 <= left < c.n by BYTES:
+        for top from 0 <= top < whole by DEPTHWISE_ROWS:
+            depthwise_tile(DEPTHWISE_ROWS, &c, top, left)
+        for top in range(whole, c.m):
+            depthwise_tile(1, &c, top, left)
+
+
+cdef void max_pool(const IntegerCall *call) noexcept nogil:
+    cdef IntegerCall c = call[0]
+    cdef Py_ssize_t i, k, left
+    cdef ivec largest
+    for i in range(c.m):
+        for left from 0 <= left < c.n by BYTES:
+            largest = isplat(0)
+            for k in range(c.k):
+                largest = ibyte_max(largest, iload(c.x + c.x_rows[i] + c.x_cols[k] + left))
+            store_bytes(c.out + i * c.out_row + left, largest, c.n - left)

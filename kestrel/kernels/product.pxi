@@ -31,7 +31,9 @@ cdef inline Panels in_panels(const float *b, Py_ssize_t k, Py_ssize_t n, Py_ssiz
 
 cdef inline bint packs_b(const Product *p) noexcept nogil:
     if p.layout == STRIDED:
-        return p.b.col != 1 or (p.m > FEW_ROWS and p.b.row > GROUP) or (p.m > TALLEST and p.n > 4 * GROUP)
+        # Skipping zeros leaves a load for each multiply-add, so there none may straddle two cache lines.
+        return (p.b.col != 1 or (p.m > TALLEST and p.n > 4 * GROUP)
+                or (p.m > FEW_ROWS and (p.b.row > GROUP or (p.sparse and p.b.row % LANES != 0))))
     return p.layout == TRANSPOSED_PANELS
 
 
@@ -111,13 +113,14 @@ cdef inline void sparse_passes(int width, const Strip *whole) noexcept nogil:
     cdef Strip s = whole[0]
     cdef Py_ssize_t left = whole.k
     while left > 0:
-        s.k = min(left, MASK_BITS)
-        left -= MASK_BITS
+        s.k = left if left <= MASK_BITS + MASK_BITS // 4 else MASK_BITS  # a short last pass is not worth its overhead
+        left -= s.k
         s.relu = whole.relu and left <= 0
         sparse_strip(width, &s)
         s.start = s.c
         s.a.data += MASK_BITS
         s.b += MASK_BITS * s.b_row
+        s.b_end += MASK_BITS * s.b_end_row
 
 
 cdef inline void multiply(Strip *s, const Panels *b, Py_ssize_t n, Py_ssize_t m, bint sparse) noexcept nogil:
@@ -127,14 +130,12 @@ cdef inline void multiply(Strip *s, const Panels *b, Py_ssize_t n, Py_ssize_t m,
     cdef int width
     s.b, s.b_row, s.b_panel = b.full, b.row, b.panel
     while n > 0:
-        if by_rows and n >= GROUP:
-            cols = GROUP
-        elif by_rows and n >= GROUP // 2:
-            cols = GROUP // 2
-        elif n >= PANEL:
-            cols = PANEL
+        cols = min(n, <Py_ssize_t>(GROUP if by_rows else PANEL))
+        if <size_t>cols % PANEL:
+            s.b_end, s.b_end_row = b.tail, b.tail_row
         else:
-            cols = n
+            s.b_end, s.b_end_row = s.b + (<size_t>cols // PANEL - 1) * b.panel, b.row
+        if cols < PANEL:
             s.b, s.b_row = b.tail, b.tail_row
         width = <size_t>(cols + LANES - 1) // LANES
         s.last = cols - (width - 1) * LANES
@@ -278,4 +279,4 @@ cdef bint worth_skipping(const Product *p) noexcept nogil:
         for j from 0 <= j < length by LANES:
             values = vload_part(line + j, min(length - j, LANES))
             count = vadd(count, vif_at_most(vmul(values, values), zero, zero, vsplat(1)))
-    return vsum(count) < sampled * length * (0.75 if p.m == 1 else 0.6 if p.n >= GROUP else 0.35)
+    return vsum(count) < sampled * length * (0.75 if p.m == 1 else 0.6 if p.n > GROUP // 2 else 0.35)

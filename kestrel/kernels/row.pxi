@@ -19,12 +19,15 @@ cdef inline uint64_t nonzero_mask(const float *a, Py_ssize_t count) noexcept nog
     return mask
 
 
-cdef inline void add_multiple(vec *sums, int width, float a, const float *b, Py_ssize_t b_panel) noexcept nogil:
+cdef inline void add_multiple(vec *sums, int width, const Strip *s, const float *a, Py_ssize_t k) noexcept nogil:
+    cdef const float *b = s.b + k * s.b_row
     cdef int j
     for j in range(width):
-        if j and j % PANEL_VECTORS == 0:
-            b += b_panel
-        sums[j] = vfma(vsplat(a), vload(b + j % PANEL_VECTORS * LANES), sums[j])
+        if j == (width - 1) // PANEL_VECTORS * PANEL_VECTORS:
+            b = s.b_end + k * s.b_end_row
+        elif j and j % PANEL_VECTORS == 0:
+            b += s.b_panel
+        sums[j] = vfma(vsplat(a[k]), vload(b + j % PANEL_VECTORS * LANES), sums[j])
 
 
 cdef inline void rows(int width, bint sparse, const Strip *strip) noexcept nogil:
@@ -32,14 +35,12 @@ cdef inline void rows(int width, bint sparse, const Strip *strip) noexcept nogil
     cdef Strip s = strip[0]
     cdef int j, turn, sets = min(CHAINS // width, 4)
     cdef vec sums[4][CHAINS]
-    cdef Py_ssize_t i, k, at
+    cdef Py_ssize_t i, k
     cdef const float *a
-    cdef const float *b
     # Each mask is made one step early, so that it is ready when the loop over the last one mispredicts its end.
     cdef uint64_t mask, coming = nonzero_mask(s.a.data, s.k) if sparse else 0
     for i in range(s.m):
         a = s.a.data + i * s.a.row
-        b = s.b
         begin_row(sums[0], width, &s, i)
         for turn in range(1, sets):
             for j in range(width):
@@ -48,25 +49,20 @@ cdef inline void rows(int width, bint sparse, const Strip *strip) noexcept nogil
             for k from 0 <= k < s.k by MASK_BITS:
                 mask = coming
                 if k + MASK_BITS < s.k:
-                    coming = nonzero_mask(a + MASK_BITS, s.k - k - MASK_BITS)
+                    coming = nonzero_mask(a + k + MASK_BITS, s.k - k - MASK_BITS)
                 elif i + 1 < s.m:
-                    coming = nonzero_mask(s.a.data + (i + 1) * s.a.row, s.k)
+                    coming = nonzero_mask(a + s.a.row, s.k)
                 while mask:
                     for turn in range(sets):
                         if mask:
-                            at = lowest_bit(mask)
+                            add_multiple(sums[turn], width, &s, a, k + lowest_bit(mask))
                             mask &= mask - 1
-                            add_multiple(sums[turn], width, a[at], b + at * s.b_row, s.b_panel)
-                a += MASK_BITS
-                b += MASK_BITS * s.b_row
         else:
             for k in range(s.k // sets):
                 for turn in range(sets):
-                    add_multiple(sums[turn], width, a[turn], b, s.b_panel)
-                    b += s.b_row
-                a += sets
-            for k in range(s.k % sets):
-                add_multiple(sums[0], width, a[k], b + k * s.b_row, s.b_panel)
+                    add_multiple(sums[turn], width, &s, a, k * sets + turn)
+            for k in range(s.k - s.k % sets, s.k):
+                add_multiple(sums[0], width, &s, a, k)
         for j in range(width):
             if sets == 4:
                 sums[0][j] = vadd(vadd(sums[0][j], sums[1][j]), vadd(sums[2][j], sums[3][j]))
@@ -78,6 +74,12 @@ cdef inline void rows(int width, bint sparse, const Strip *strip) noexcept nogil
 cdef inline void rows_of_width(int width, bint sparse, const Strip *s) noexcept nogil:
     if width == CHAINS:
         rows(CHAINS, sparse, s)
+    elif width == 7:
+        rows(7, sparse, s)
+    elif width == 6:
+        rows(6, sparse, s)
+    elif width == 5:
+        rows(5, sparse, s)
     elif width == 4:
         rows(4, sparse, s)
     elif width == 3:

@@ -66,6 +66,7 @@ cpdef enum IntegerFunction:
     QUANTIZE
     DEQUANTIZE
     LOOKUP
+    FLIP
     INTEGER_ADD
     INTEGER_SOFTMAX
     INTEGER_COPY

@@ -58,12 +58,13 @@ class IntegerFunction(IntEnum):
     QUANTIZE = 0
     DEQUANTIZE = 1
     LOOKUP = 2
-    INTEGER_ADD = 3
-    INTEGER_SOFTMAX = 4
-    INTEGER_COPY = 5
-    INTEGER_PRODUCT = 6
-    INTEGER_DEPTHWISE = 7
-    INTEGER_MAX_POOL = 8
+    FLIP = 3
+    INTEGER_ADD = 4
+    INTEGER_SOFTMAX = 5
+    INTEGER_COPY = 6
+    INTEGER_PRODUCT = 7
+    INTEGER_DEPTHWISE = 8
+    INTEGER_MAX_POOL = 9
 
 class Rule(IntEnum):
     DESCENT = 0

@@ -11,6 +11,8 @@ cdef struct Strip:  # c = relu(start + a b), for up to a few panels' width of b
     const int32_t *a_cols
     const float *b  # readable in whole vectors
     Py_ssize_t b_row, b_panel  # from one k to the next, and from one panel to the next
+    const float *b_end  # for the row kernel, the last of those panels, which may be narrower
+    Py_ssize_t b_end_row
     int last  # lanes of the last vector that belong to c
     Strided start  # the bias (row is 0), the sums so far, or NULL for zeros
     Strided c
