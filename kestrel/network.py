@@ -105,7 +105,7 @@ class Network(Executor):
 
         return IntegerRunner(self._model)
 
-    def predict_int8(self, q: ArrayLike | dict[str, ArrayLike], out: Any = None) -> Any:
+    def predict_int8(self, q: Data, out: Any = None) -> Any:
         """For a fully integer network: int8 levels in and out, as `predict` takes them or, in dicts, as `run` does.
 
         >>> import kestrel as ks
@@ -114,7 +114,8 @@ class Network(Executor):
         >>> small.predict_int8([zero_point, zero_point + round(0.5 / scale)]).dtype
         dtype('int8')
         """
-        return self._integer.run(q, out) if isinstance(q, dict) else self._integer.predict(q, out)
+        vars(self)["predict_int8"] = self._integer.predict  # later calls have no Python frame
+        return self._integer.predict(q, out)
 
     @property
     def input_scales(self) -> Mapping[str, tuple[float, int]]:
@@ -325,7 +326,11 @@ class Network(Executor):
         file.write(capture(self._model, checkpoint), path)
 
     def __reduce__(self) -> tuple[Callable[..., Network], tuple[Any, ...], dict[str, Any]]:
-        attributes = {name: value for name, value in vars(self).items() if name not in ("_model", "_arena", "_integer")}
+        attributes = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_model", "_arena", "_integer", "predict_int8")
+        }
         return _unpickle, (type(self), *capture(self._model, True)), attributes
 
 
@@ -336,9 +341,9 @@ class LabelledNetwork(Network):
         super()._bind(model, arena)
         self._labels = np.array(model.graph.classes)
 
-    def predict(self, x: ArrayLike, out: Array | None = None) -> Any:
+    def predict(self, x: Data, out: Array | None = None) -> Any:
         results = self._predict_several(x, out)
-        return results if len(results) > 1 else results[0]
+        return results[0] if isinstance(results, tuple) and len(results) == 1 else results
 
     def run(self, inputs: Mapping[str, ArrayLike], out: dict[str, Array] | None = None) -> dict[str, Array]:
         labelled = self._model.graph.labelled

@@ -176,13 +176,13 @@ cdef class Executor(Program):
     def predict(self, x, out=None):
         """The output for one row or a batch, as a new array or in `out`. With `out` nothing is allocated.
 
-        A network with several outputs gives them as a tuple.
+        A network with several outputs gives them as a tuple. Given a dict, this is `run`.
 
         >>> import kestrel as ks
         >>> ks.Network([3, 8, 2], seed=0).predict([[1, 2, 3]]).shape
         (1, 2)
         """
-        if self.code is None or self.code.inputs != 1 or self.code.outputs != 1:
+        if self.code is None or self.code.inputs != 1 or self.code.outputs != 1 or type(x) is dict:
             return self._predict_several(x, out)
         cdef Rows arrays[2]
         cdef Py_ssize_t count = ANY
@@ -196,6 +196,8 @@ cdef class Executor(Program):
 
     def _predict_several(self, x, out):
         self._check_ready()
+        if type(x) is dict:
+            return self.run(x, out)
         if self.code.inputs != 1 or out is not None:
             raise TypeError(f"this network has the inputs {list(self.code.input_names)} and the outputs "
                             f"{list(self.code.output_names)}; call run() with dicts of them")

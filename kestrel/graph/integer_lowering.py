@@ -35,7 +35,7 @@ def _padded(array: Array, lanes: int) -> Array:
 
 
 def _panels(count: int, geometry: IntegerGeometry, depthwise: bool) -> list[Array]:
-    """The columns in each panel, padding included. In one of four vectors they are in the order of the kernels' ipack."""
+    """The columns in each panel, padding included. Those of four vectors are in the order of ipack."""
     four = 4 * geometry.lanes
     width = four if depthwise else geometry.panel
     columns = np.arange(align(count, four if depthwise else geometry.lanes))
@@ -99,7 +99,8 @@ class IntegerLowering(Lowering):
         rounding = (2 * given["zero_point"] + 1 << shift.astype(np.int32)) >> 1
         channels = _padded(np.array([bias, multiplier, rounding, shift], np.int32), len(order))[:, order]
         header, bounds = np.zeros(SETTINGS_HEADER, np.int32), np.array([given["low"], given["high"]], np.uint8)
-        header[:4] = *bounds, *bounds.repeat(4).view(np.int32)
+        adjacent = np.array_equal(offsets, GROUP * np.arange(len(offsets)))
+        header[:5] = *bounds, *bounds.repeat(4).view(np.int32), adjacent
         settings = np.concatenate([header, channels.reshape(4, -1, geometry.lanes).swapaxes(0, 1).ravel()])
 
         matrix = (shapes.merged(x.shape[rows]), len(grouped))

@@ -3,7 +3,7 @@
 # A kernel may read, and ignore, up to a vector past the end of a buffer of unsigned bytes.
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport int32_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from kestrel.kernels.integer_simd cimport *
@@ -15,6 +15,7 @@ cdef enum:
     PANEL = BYTE_PANEL_VECTORS * LANES
     BYTES = 4 * LANES  # in a vector
     TALLEST = 8
+    MASK_BITS = 64
     DEPTHWISE_ROWS = BYTE_ACCUMULATORS // 6  # each has four sums, and zipping its taps takes six registers more
 
 include "integer_product.pxi"

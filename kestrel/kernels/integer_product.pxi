@@ -1,8 +1,8 @@
 # Dense layers, convolutions and pooling. Element (i, j) of x lies at x_rows[i] + x_cols[j].
 #
-# `settings` holds the lowest and the highest result, and then the same repeated in four bytes. For each vector of
-# channels, `channels` holds a vector each of biases, multipliers, offsets and shifts. Wherever four vectors of channels
-# are worked on together, they and their weights are in the order that ipack takes.
+# `settings` holds the lowest and the highest result, the same repeated in four bytes, and whether x_cols[j] is 4 j.
+# For each vector of channels, `channels` holds a vector each of biases, multipliers, offsets and shifts. Wherever four
+# vectors of channels are worked on together, they and their weights are in the order that ipack takes.
 
 cdef inline const int32_t *settings_at(const IntegerCall *c, Py_ssize_t left) noexcept nogil:
     return c.channels + 4 * left
@@ -25,19 +25,42 @@ cdef inline ivec packed(const ivec *four, const int32_t *bounds) noexcept nogil:
     return ibyte_min(ibyte_max(ipack(four), isplat(bounds[2])), isplat(bounds[3]))
 
 
-cdef inline void tiles(int height, int width, const IntegerCall *call, Py_ssize_t left, Py_ssize_t top,
+cdef inline void add_step(ivec *sums, int height, int width, const uint8_t **starts, Py_ssize_t at,
+                          const uint8_t *w) noexcept nogil:
+    cdef ivec weights[BYTE_PANEL_VECTORS]
+    cdef ivec x
+    cdef int i, j
+    for j in range(width):
+        weights[j] = iload(w + j * BYTES)
+    for i in range(height):
+        x = ioffset(isplat(four_bytes(starts[i] + at)))
+        for j in range(width):
+            sums[i * BYTE_PANEL_VECTORS + j] = idot(sums[i * BYTE_PANEL_VECTORS + j], x, weights[j])
+
+
+cdef inline uint64_t nonzero_steps(const uint8_t *x, Py_ssize_t count) noexcept nogil:
+    """One bit for each of the first min(count, MASK_BITS) groups of four bytes."""
+    cdef uint64_t mask = 0
+    cdef int j
+    count = min(count, <Py_ssize_t>MASK_BITS)
+    for j from 0 <= j < count by LANES:
+        mask |= vnonzero(ito_float(iload(x + 4 * j))) << j
+    return mask & ~0ULL >> (MASK_BITS - count)
+
+
+cdef inline void tiles(int height, int width, bint sparse, const IntegerCall *call, Py_ssize_t left, Py_ssize_t top,
                        Py_ssize_t bottom) noexcept nogil:
     """Each step of k takes four adjacent bytes of x. The weights lie in panels, with those four together."""
     cdef IntegerCall c = call[0]
     cdef ivec sums[TALLEST][BYTE_PANEL_VECTORS]
-    cdef ivec weights[BYTE_PANEL_VECTORS]
     cdef ivec x
+    cdef uint64_t mask
     cdef const uint8_t *starts[TALLEST]
     cdef const uint8_t *w
     cdef const int32_t *settings = settings_at(&c, left)
     cdef uint8_t *out
     cdef int i, j, last = min(c.n - left - (width - 1) * LANES, LANES)
-    cdef Py_ssize_t k
+    cdef Py_ssize_t k, step
     cdef int32_t bounds[4]
     memcpy(bounds, c.settings, sizeof(bounds))
     while top < bottom:
@@ -46,14 +69,16 @@ cdef inline void tiles(int height, int width, const IntegerCall *call, Py_ssize_
             for j in range(width):
                 sums[i][j] = iload(settings + 4 * j * LANES)
         w = c.y + 4 * left * c.k
-        for k in range(c.k):
-            for j in range(width):
-                weights[j] = iload(w + j * BYTES)
-            for i in range(height):
-                x = ioffset(isplat(four_bytes(starts[i] + c.x_cols[k])))
-                for j in range(width):
-                    sums[i][j] = idot(sums[i][j], x, weights[j])
-            w += width * BYTES
+        if sparse:
+            for k from 0 <= k < c.k by MASK_BITS:
+                mask = nonzero_steps(starts[0] + 4 * k, c.k - k)
+                while mask:
+                    step = k + lowest_bit(mask)
+                    add_step(sums[0], height, width, starts, 4 * step, w + step * width * BYTES)
+                    mask &= mask - 1
+        else:
+            for k in range(c.k):
+                add_step(sums[0], height, width, starts, c.x_cols[k], w + k * width * BYTES)
         for j in range(width):
             for i in range(height):
                 sums[i][j] = rescale(sums[i][j], settings + 4 * j * LANES)
@@ -74,9 +99,13 @@ cdef inline void tiles(int height, int width, const IntegerCall *call, Py_ssize_
 cdef inline void panel(int width, const IntegerCall *c, Py_ssize_t left) noexcept nogil:
     cdef int height = min(BYTE_ACCUMULATORS // width, TALLEST)
     cdef Py_ssize_t whole = c.m - c.m % height, pairs = c.m - (c.m - whole) % 2
-    tiles(height, width, c, left, 0, whole)
-    tiles(2, width, c, left, whole, pairs)
-    tiles(1, width, c, left, pairs, c.m)
+    # One long row waits on its weights, so it skips those of zeros, as in the dark parts of an image.
+    if DOT_OFFSET == 0 and c.m == 1 and c.settings[4] and c.k >= MASK_BITS:
+        tiles(1, width, True, c, left, 0, 1)
+        return
+    tiles(height, width, False, c, left, 0, whole)
+    tiles(2, width, False, c, left, whole, pairs)
+    tiles(1, width, False, c, left, pairs, c.m)
 
 
 cdef void product(const IntegerCall *c) noexcept nogil:

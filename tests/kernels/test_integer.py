@@ -51,6 +51,22 @@ def test_dense(integer_isa, rows, k, n, extreme):
     assert found.size < 20 or len(np.unique(found)) > 10  # the comparison is not of saturated values alone
 
 
+@pytest.mark.parametrize("k", [253, 256, 257, 784, 1030])
+def test_one_row_that_is_mostly_zeros(integer_isa, k):
+    rng = np.random.default_rng(k)
+    levels = rng.integers(0, 256, (1, k)) * (rng.random(k) < 0.1)
+    levels[0, -1] = 255
+    weights = rng.integers(-128, 128, (k, 85))
+    tables = (weights, "int8"), ([0] * 85, "int32"), ([2**30] * 85, "int32"), ([9] * 85, "int8")
+    found = check(
+        levels,
+        lambda x: x.apply(
+            "integer_matmul", *(Node.constant(*table) for table in tables), zero_point=128, low=0, high=255
+        ),
+    )
+    assert len(np.unique(found)) > 30
+
+
 @pytest.mark.parametrize("extreme", [False, True])
 @pytest.mark.parametrize("seed", range(8))
 def test_convolution_depthwise_and_pooling(integer_isa, seed, extreme):
