@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from .results import KESTREL, Row, Table
 from .suites.int8 import OWN_FLOAT, RUNTIME_INT8, over_float_peers
 from .suites.startup import BASELINE
+from .suites.strain import STRAINED, USUAL
 from .workloads import LARGEST_SETUP, NETWORKS
 
 
@@ -77,6 +78,9 @@ TARGETS = [
         "threads",
         {"least": 0.95},
         lambda row: not (_large_batch(row) or _largest_setup(row)),
+    ),
+    Target(
+        "Slowdown under strain", "strain", {"most": 1.25}, figure=lambda row: row.seconds[STRAINED] / row.seconds[USUAL]
     ),
     Target("AVX2, against the peers that can be limited", "avx2-inference avx2-training", {"least": 1}),
     Target(

@@ -1,7 +1,21 @@
 """The suites. Each is a list of jobs, and each job measures one table in a process of its own."""
 
 from ..process import Job
-from . import c_export, estimators, inference, int8, jitter, layers, matmul, models, rest, startup, threads, training
+from . import (
+    c_export,
+    estimators,
+    inference,
+    int8,
+    jitter,
+    layers,
+    matmul,
+    models,
+    rest,
+    startup,
+    strain,
+    threads,
+    training,
+)
 
 SUITES = {
     "inference": [Job("inference", inference.networks)],
@@ -20,6 +34,7 @@ SUITES = {
     "matmul": [Job("matmul", matmul.transposes), Job("methods", matmul.methods)],
     "threads": [Job("threads", threads.scaling, threads=2)],
     "avx2": [Job("avx2-inference", inference.avx2, avx2=True), Job("avx2-training", training.avx2, avx2=True)],
+    "strain": [Job("strain", strain.slowdowns, threads=2)],
     "jitter": [Job("jitter", jitter.percentiles)],
     "startup": [Job("startup", startup.first_prediction)],
     "rest": [Job("rest", rest.operations)],

@@ -269,7 +269,7 @@ cdef bint worth_skipping(const Product *p) noexcept nogil:
     cdef Py_ssize_t lines = p.m if by_rows else p.k, length = min(p.k if by_rows else p.m, SAMPLED_LENGTH)
     cdef Py_ssize_t i, j, sampled = min(lines, SAMPLED_LINES), apart = p.a.row if by_rows else p.a.col
     cdef const float *line
-    cdef vec zero = vsplat(0), count = zero, values
+    cdef vec zero = vsplat(0), one = vsplat(1), count = zero, values
     if (not by_rows and p.a.row != 1) or p.k < MASK_BITS // 2 or p.n < GROUP // 2 or p.m == 0:
         return False
     if sampled > 1:
@@ -278,5 +278,5 @@ cdef bint worth_skipping(const Product *p) noexcept nogil:
         line = p.a.data + i * apart
         for j from 0 <= j < length by LANES:
             values = vload_part(line + j, min(length - j, LANES))
-            count = vadd(count, vif_at_most(vmul(values, values), zero, zero, vsplat(1)))
+            count = vadd(count, vif_at_most(values, zero, vif_less(values, zero, one, zero), one))
     return vsum(count) < sampled * length * (0.75 if p.m == 1 else 0.6 if p.n > GROUP // 2 else 0.35)
