@@ -16,6 +16,7 @@ from ..workloads import NETWORKS, POOL_INPUTS, check, pool_size
 POLICIES = ("go1_policy", "tron1_policy", "godot_ppo", "godot_sac")
 VISION_AND_AUDIO = ("mnist_cntk", "dtln_1", "silero_vad")
 PEER, BY_HAND = "ONNX Runtime", "Built by hand"
+COPIES = 7
 NOTE = "ONNX Runtime uses I/O binding."
 
 
@@ -69,11 +70,17 @@ def against_hand_built(options: Options) -> Table:
     rows = []
     for label, model in NETWORKS.items():
         if options.wants(name := f"{label}, imported"):
-            net = kestrel.imported(serialize(model, 1))
             inputs = model.inputs(1, options)
-            calls = {
-                KESTREL: Call("y = net.predict(x)", {"net": net}, inputs),
-                BY_HAND: kestrel.predict(model, inputs, 1),
-            }
-            rows.append(checked_row(name, calls, options, model.flops))
-    return Table("An imported perceptron and the same one built by hand, batch 1", rows)
+            pairs = [
+                {
+                    KESTREL: Call("y = net.predict(x)", {"net": kestrel.imported(serialize(model, 1))}, inputs),
+                    BY_HAND: kestrel.predict(model, inputs, 1),
+                }
+                for _ in range(COPIES)
+            ]
+            times = [checked_row(name, calls, options, model.flops).seconds for calls in pairs]
+            rows.append(Row(name, {side: min(each[side] for each in times) for side in times[0]}, model.flops, 1))
+    note = (
+        f"The best of {COPIES} copies each: where weights that nearly fill a cache land in it moves a time by a fifth."
+    )
+    return Table("An imported perceptron and the same one built by hand, batch 1", rows, note)
