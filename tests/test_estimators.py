@@ -169,7 +169,7 @@ def test_lbfgs_reaches_the_minimum_of_a_convex_problem(task, monkeypatch):
     ours, theirs, y = pair(task, solver="lbfgs", hidden_layer_sizes=(), max_iter=200)
     assert ours.fit(X, y, WEIGHT).loss_ == pytest.approx(theirs.fit(X, y, WEIGHT).loss_, rel=1e-4)
     assert_allclose(answers(ours), answers(theirs), rtol=5e-3, atol=5e-3)
-    monkeypatch.setattr(estimators, "BLOCK_VALUES", 250)
+    monkeypatch.setattr(estimators.rows, "BLOCK_VALUES", 250)
     assert ours.fit(sparse.csr_array(X), y, WEIGHT).loss_ == pytest.approx(theirs.loss_, rel=1e-4)
     assert not hasattr(ours, "partial_fit")
 
@@ -235,7 +235,7 @@ def test_an_interrupt_leaves_the_model_trained_so_far(monkeypatch):
             raise KeyboardInterrupt
 
     ours, theirs, y = pair("binary", verbose=True)
-    monkeypatch.setattr(estimators, "print", interrupt, raising=False)
+    monkeypatch.setattr(estimators.descent, "print", interrupt, raising=False)
     with pytest.warns(UserWarning, match="interrupted"):
         ours.fit(X, y)
     assert_same_model(ours, theirs.set_params(max_iter=3).fit(X, y))

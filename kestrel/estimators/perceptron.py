@@ -9,99 +9,31 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from scipy import optimize
+from sklearn import neural_network
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import unique_labels
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from kestrel import checks, functions
-from kestrel.errors import DivergenceError
+from kestrel.estimators.descent import Descent, Objective
+from kestrel.estimators.rows import Data, blocks, checked_weights, dense, network_outputs
 from kestrel.graph.node import Array, Node
-from kestrel.losses import Loss
-from kestrel.model import Run
 from kestrel.network import Network
-from kestrel.optimizers import SGD, Adam, Optimizer
 
-try:
-    from scipy import optimize, sparse
-    from sklearn import neural_network
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.model_selection import train_test_split
-    from sklearn.utils import check_array, check_random_state, column_or_1d
-    from sklearn.utils.metaestimators import available_if
-    from sklearn.utils.multiclass import unique_labels
-    from sklearn.utils.validation import check_is_fitted, validate_data
-except ImportError as error:
-    raise ImportError(
-        "MLPClassifier and MLPRegressor need scikit-learn 1.7 or later, Kestrel's 'sklearn' extra: "
-        "pip install scikit-learn"
-    ) from error
-
-AUTO_BATCH = 200  # scikit-learn's batch_size="auto"
-ADAPTIVE_DIVISOR, LEAST_ADAPTIVE_RATE = 5, 1e-6  # scikit-learn's learning_rate="adaptive"
-BLOCK_VALUES = 2**22  # of a sparse matrix that are made dense at once: 16 MB, enough to hide the cost of a call
 FLOAT_ROWS = {"accept_sparse": "csr", "dtype": np.float32, "order": "C"}  # which the kernels read in place
 ACTIVATIONS: dict[str, Any] = {"identity": "linear", "logistic": "sigmoid", "exp": functions.exp}  # where names differ
 REGRESSION_OUTPUTS = {"squared_error": "identity", "poisson": "exp"}
 
 
-def _dense(x: Any) -> Any:
-    return x.toarray() if sparse.issparse(x) else x
-
-
-def _blocks(x: Any) -> Iterator[slice]:
-    rows = max(BLOCK_VALUES // x.shape[1], 1) if sparse.issparse(x) else x.shape[0]
-    return (slice(first, first + rows) for first in range(0, x.shape[0], rows))
-
-
-def _outputs(network: Network, x: Any) -> Array:
-    parts: list[Array] = [network.predict(_dense(x[rows])) for rows in _blocks(x)]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-def _squared_norm(weights: Sequence[Array]) -> float:
-    """Of the matrices in [W0, b0, W1, b1, ...]; the biases have no penalty."""
-    return sum(float(np.vdot(matrix, matrix)) for matrix in weights[::2])
-
-
 def _poisson(output: Node, target: Node) -> Node:
     """Half the deviance. The output is an exponential, whose argument is still exact where it underflows."""
     return target * (functions.log(functions.maximum(target, 1e-30)) - output.inputs[0] - 1) + output
-
-
-def _retune(network: Network, optimizer: Optimizer) -> None:
-    """Give the network's run new settings. Unlike passing a new optimizer to `fit`, this keeps the moments."""
-    last = network._model.run
-    if last is None or last.optimizer.native() != optimizer.native():
-        run = network._model.run = Run(optimizer, network._model.layout.size)
-        if last is not None and last.size == run.size:
-            run.bytes[:] = last.bytes
-
-
-class _Data(NamedTuple):
-    x: Any
-    y: Array  # class indices for a softmax output, and otherwise a column for each output
-    weight: Array | None
-
-    def take(self, rows: Any) -> _Data:
-        return _Data(self.x[rows], self.y[rows], None if self.weight is None else self.weight[rows])
-
-    def normalised(self) -> tuple[_Data, float]:
-        """With weights that average 1, as a Kestrel loss divides by the rows and not by their weight; and their sum."""
-        if self.weight is None:
-            return self, len(self.y)
-        total = float(self.weight.sum())
-        if not total:
-            raise ValueError("sample_weight is zero for all of the training rows; some must be positive")
-        return self._replace(weight=(self.weight * (len(self.y) / total)).astype(np.float32)), total
-
-
-class _Objective(NamedTuple):
-    """A Kestrel loss, and the factors that turn its mean over the outputs into scikit-learn's figures."""
-
-    loss: Loss
-    reported: float
-    descended: float  # differs for squared error, whose gradient scikit-learn sums over the outputs
 
 
 class _Mirror:
@@ -164,7 +96,7 @@ class _Perceptron:
         network = self._network()
         with np.errstate(over="ignore", invalid="ignore"):  # what overflows is then refused as infinite
             x = validate_data(self, x, reset=False, **FLOAT_ROWS)
-        return _outputs(network, x)
+        return network_outputs(network, x)
 
     def _learn(self: Any, x: Any, y: Any, sample_weight: Any, incremental: bool, classes: Any = None) -> Any:
         self._validate_params()
@@ -177,19 +109,19 @@ class _Perceptron:
         fresh = not (hasattr(self, "coefs_") and (incremental or self.warm_start))
         with np.errstate(over="ignore", invalid="ignore"):
             x, y = validate_data(self, x, y, reset=fresh, multi_output=True, **FLOAT_ROWS)
-        weight = _checked_weights(sample_weight, x.shape[0])
-        y = column_or_1d(_dense(y), warn=True) if y.shape[1:] == (1,) else _dense(y)
+        weight = checked_weights(sample_weight, x.shape[0])
+        y = column_or_1d(dense(y), warn=True) if y.shape[1:] == (1,) else dense(y)
         targets, outputs, output = self._encode(y, fresh, incremental, classes)
         random = check_random_state(self.random_state)
         if fresh:
             self._start([x.shape[1], *hidden, outputs], output, random)
         else:
             self._check_continues([x.shape[1], *hidden, outputs], output)
-        data = _Data(x, targets, weight)
+        data = Data(x, targets, weight)
         if self.solver == "lbfgs":
             self._minimise(data)
         else:
-            _Descent(self, data, random, incremental).run()
+            Descent(self, data, random, incremental).run()
         return self
 
     def _start(self: Any, sizes: list[int], output: str, random: np.random.RandomState) -> None:
@@ -202,7 +134,7 @@ class _Perceptron:
         self._publish(drawn)
         self.n_layers_, self.n_outputs_, self.out_activation_ = len(sizes), sizes[-1], output
         self.n_iter_ = self.t_ = 0
-        for name in _Descent.RECORDS:
+        for name in Descent.RECORDS:
             vars(self).pop(name, None)
 
     def _check_continues(self: Any, sizes: list[int], output: str) -> None:
@@ -217,16 +149,16 @@ class _Perceptron:
         self.coefs_, self.intercepts_ = weights[::2], weights[1::2]
         self._mirror.store(weights)
 
-    def _objective(self: Any) -> _Objective:
+    def _objective(self: Any) -> Objective:
         outputs = self.n_outputs_
         return {
-            "softmax": _Objective("cross_entropy", 1, 1),
-            "logistic": _Objective("binary_cross_entropy", outputs, outputs),
-            "identity": _Objective("mse", 1 / 2, outputs / 2),
-            "exp": _Objective(_poisson, outputs, outputs),
+            "softmax": Objective("cross_entropy", 1, 1),
+            "logistic": Objective("binary_cross_entropy", outputs, outputs),
+            "identity": Objective("mse", 1 / 2, outputs / 2),
+            "exp": Objective(_poisson, outputs, outputs),
         }[self.out_activation_]
 
-    def _minimise(self: Any, data: _Data) -> None:
+    def _minimise(self: Any, data: Data) -> None:
         """SciPy's L-BFGS over Kestrel's loss and gradients on all of the data."""
         network, objective = self._network(), self._objective()
         data, total_weight = data.normalised()
@@ -242,8 +174,8 @@ class _Perceptron:
             network.set_weights(unflatten(flat))
             gradient = decay * penalised * flat
             cost = float(gradient @ flat) / 2
-            for x, y, weight in map(data.take, _blocks(data.x)):
-                x, share = _dense(x), objective.descended * len(y) / len(data.y)
+            for x, y, weight in map(data.take, blocks(data.x)):
+                x, share = dense(x), objective.descended * len(y) / len(data.y)
                 cost += share * network.evaluate(x, y, loss=objective.loss, sample_weight=weight).loss
                 found = network.gradients(x, y, loss=objective.loss, sample_weight=weight)
                 gradient += share * np.concatenate(found, axis=None)
@@ -260,163 +192,6 @@ class _Perceptron:
         if not result.success:
             message = f"lbfgs failed to converge after {result.nit} iterations: {result.message}"
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
-
-
-def _checked_weights(sample_weight: Any, rows: int) -> Array | None:
-    if sample_weight is None:
-        return None
-    given = np.full(rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
-    weight: Array = check_array(
-        given, ensure_2d=False, dtype=np.float64, ensure_non_negative=True, input_name="sample_weight"
-    )
-    if weight.shape != (rows,):
-        raise ValueError(f"sample_weight has shape {weight.shape}, but X has {rows} rows, so ({rows},) was expected")
-    return weight
-
-
-class _Descent:
-    """One call of `fit` or `partial_fit` with SGD or Adam. It keeps the estimator's records, and says when to stop."""
-
-    RECORDS = ("loss_curve_", "best_loss_", "validation_scores_", "best_validation_score_", "_stalled", "_rate")
-
-    def __init__(self, estimator: Any, data: _Data, random: np.random.RandomState, incremental: bool) -> None:
-        self.estimator, self.incremental = estimator, incremental
-        self.network: Network = estimator._network()
-        self.objective: _Objective = estimator._objective()
-        self.validation: _Data | None = None
-        if estimator.early_stopping:
-            data, self.validation = self._split(data, random)
-        self.data, total_weight = data.normalised()
-        self.rows = len(data.y)
-        if estimator.batch_size != "auto" and estimator.batch_size > self.rows:
-            message = f"batch_size={estimator.batch_size} is clipped to the {self.rows} training rows"
-            warnings.warn(message, stacklevel=4)
-        self.batch_size = min(AUTO_BATCH if estimator.batch_size == "auto" else estimator.batch_size, self.rows)
-        self.batches = math.ceil(self.rows / self.batch_size)
-        # scikit-learn divides alpha by each mini-batch's weight. This is the mean of that over the rows.
-        self.decay = estimator.alpha * self.batches / total_weight
-        self.seed = int(random.randint(2**31))
-        self.continues = incremental and hasattr(estimator, "_rate")
-        self.best = self.network.get_weights()
-        self.norm = _squared_norm(self.best)
-        self.epochs = 1 if incremental else estimator.max_iter
-
-    def _split(self, data: _Data, random: np.random.RandomState) -> tuple[_Data, _Data]:
-        fraction = self.estimator.validation_fraction
-        if fraction * len(data.y) <= 1:
-            raise ValueError(
-                f"The validation set is too small: validation_fraction={fraction} of {len(data.y)} rows is under 2"
-            )
-        binary = self.estimator.out_activation_ == "logistic" and self.estimator.n_outputs_ == 1
-        kept, held = train_test_split(
-            np.arange(len(data.y)), test_size=fraction, random_state=random, stratify=data.y[:, 0] if binary else None
-        )
-        if data.weight is not None and not data.weight[held].any():
-            raise ValueError("sample_weight is zero for all of the validation rows; raise validation_fraction")
-        return data.take(kept), data.take(held)
-
-    def _optimizer(self) -> Optimizer:
-        """Kestrel's gradient is scikit-learn's over `scale`. These settings make up for that."""
-        e, scale = self.estimator, self.objective.descended
-        decay: dict[str, Any] = {"weight_decay": self.decay / scale, "decay_biases": False}
-        if e.solver == "sgd":
-            return SGD(e._rate * scale, e.momentum, nesterov=e.nesterovs_momentum, **decay)
-        return Adam(e._rate, beta1=e.beta_1, beta2=e.beta_2, epsilon=e.epsilon / scale, **decay)
-
-    def _open_records(self) -> None:
-        e = self.estimator
-        if not hasattr(e, "loss_curve_"):
-            e.loss_curve_ = []
-        if not hasattr(e, "_stalled") or e.early_stopping != (e.validation_scores_ is not None):
-            e._stalled = 0
-            e.validation_scores_, e.best_validation_score_, e.best_loss_ = (
-                ([], -math.inf, None) if e.early_stopping else (None, None, math.inf)
-            )
-        if not self.continues:
-            e._rate = e.learning_rate_init
-        e.n_iter_ = 0
-
-    def run(self) -> None:
-        e = self.estimator
-        self._open_records()
-        try:
-            converged = self._descend()
-            if not converged and not self.incremental:
-                message = f"Stochastic Optimizer: Maximum iterations ({e.max_iter}) reached before convergence."
-                warnings.warn(message, ConvergenceWarning, stacklevel=4)
-        except KeyboardInterrupt:
-            warnings.warn("Training interrupted by user.", stacklevel=4)
-        except DivergenceError as error:
-            raise ValueError(
-                "training diverged to non-finite values; lower learning_rate_init, or scale the data"
-            ) from error
-        finally:
-            e._publish(self.best if self.validation else self.network.get_weights())
-
-    def _descend(self) -> bool:
-        """Train at each rate until progress stalls. Returns whether it stalled at the last rate."""
-        e, train = self.estimator, self._sparse_epochs if sparse.issparse(self.data.x) else self._dense_epochs
-        continues = self.continues
-        while e.n_iter_ < self.epochs:
-            if continues:
-                _retune(self.network, self._optimizer())
-            train(self.epochs - e.n_iter_, {} if continues else {"optimizer": self._optimizer(), "seed": self.seed})
-            continues = True
-            if e._stalled > e.n_iter_no_change:
-                if e.solver != "sgd" or e.learning_rate != "adaptive" or e._rate <= LEAST_ADAPTIVE_RATE:
-                    return True
-                e._rate, e._stalled = e._rate / ADAPTIVE_DIVISOR, 0
-        return False
-
-    def _dense_epochs(self, epochs: int, start: dict[str, Any]) -> None:
-        self.network.fit(
-            self.data.x,
-            self.data.y,
-            sample_weight=self.data.weight,
-            loss=self.objective.loss,
-            epochs=epochs,
-            batch_size=self.batch_size,
-            shuffle=self.estimator.shuffle,
-            callback=lambda _, history: self._record(history.loss[-1]),
-            progress=False,
-            **start,
-        )
-
-    def _sparse_epochs(self, epochs: int, start: dict[str, Any]) -> None:
-        """Only one mini-batch is dense at a time."""
-        weighted = self.data.weight is not None
-        step = self.network.trainer(loss=self.objective.loss, batch_size=self.batch_size, weighted=weighted, **start)
-        random = np.random.default_rng([self.seed, self.estimator.t_])
-        for _ in range(epochs):
-            order = random.permutation(self.rows) if self.estimator.shuffle else np.arange(self.rows)
-            batches = map(self.data.take, np.split(order, range(self.batch_size, self.rows, self.batch_size)))
-            if self._record(sum(len(y) * step(x.toarray(), y, weight) for x, y, weight in batches) / self.rows):
-                return
-
-    def _record(self, cost: float) -> bool:
-        """Note an epoch's end, and return whether progress has stalled."""
-        e, weights = self.estimator, self.network.get_weights()
-        # The penalty belongs to the weights before each step, whose norm is taken to move evenly through the epoch.
-        before, self.norm = self.norm, _squared_norm(weights)
-        mean_norm = before + (self.norm - before) * (self.batches - 1) / (2 * self.batches)
-        e.loss_ = self.objective.reported * cost + self.decay * mean_norm / 2
-        e.loss_curve_.append(e.loss_)
-        e.n_iter_ += 1
-        e.t_ += self.rows
-        if e.verbose:
-            print(f"Iteration {e.n_iter_}, loss = {e.loss_:.8f}")
-        if self.validation is None:
-            gain, e.best_loss_ = e.best_loss_ - e.loss_, min(e.best_loss_, e.loss_)
-        else:
-            score = e._judge(_outputs(self.network, self.validation.x), self.validation)
-            e.validation_scores_.append(score)
-            gain = score - e.best_validation_score_
-            if gain > 0:
-                e.best_validation_score_, self.best = score, weights
-            if e.verbose:
-                print(f"Validation score: {score:f}")
-        e._stalled = 0 if gain >= e.tol else e._stalled + 1
-        return bool(e._stalled > e.n_iter_no_change)
 
 
 class MLPClassifier(_Perceptron, neural_network.MLPClassifier):  # type: ignore[misc]
@@ -452,7 +227,7 @@ class MLPClassifier(_Perceptron, neural_network.MLPClassifier):  # type: ignore[
         chosen: Array = outputs.argmax(1) if self.out_activation_ == "softmax" else (outputs > 0.5).astype(int)
         return chosen
 
-    def _judge(self, outputs: Array, data: _Data) -> float:
+    def _judge(self, outputs: Array, data: Data) -> float:
         """Accuracy, without the checks that make scikit-learn's metric cost more than a small epoch."""
         right = (self._choose(outputs) == data.y).reshape(len(outputs), -1).all(1)
         return float(np.average(right, weights=data.weight))
@@ -495,7 +270,7 @@ class MLPRegressor(_Perceptron, neural_network.MLPRegressor):  # type: ignore[mi
         outputs = self._forward(X)
         return outputs.ravel() if outputs.shape[1] == 1 else outputs
 
-    def _judge(self, outputs: Array, data: _Data) -> float:
+    def _judge(self, outputs: Array, data: Data) -> float:
         """R squared, averaged over the targets. A constant target scores 1 if it is met exactly, and otherwise 0."""
         mean = functools.partial(np.average, axis=0, weights=data.weight)
         y = data.y.astype(np.float64)
