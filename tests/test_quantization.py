@@ -231,6 +231,24 @@ def test_layer_whose_sums_are_too_coarse_for_its_result_stays_float():
     assert error(small, net, ROWS) < 0.03
 
 
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda z: ks.softmax(z + np.array([0, -1e4, 0, 0])),
+        lambda z: ks.softmax((z + np.array([0, -1e9, 0, 0])).reshape(-1, 2, 2) / 2),
+        lambda z: ks.log(ks.softmax(z * 4)[:, 1:]),
+        lambda z: z * 1e35 + 1e35,
+    ],
+    ids=["mask", "reshaped mask", "log of softmax", "wider than any scale"],
+)
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # the report squares 1e35
+def test_values_that_levels_cannot_hold_stay_float(tail):
+    net = built(lambda x: tail(ks.Dense(4)(x)), 16)
+    small, expected = ks.quantize(net, ROWS), net.predict(ROWS)
+    assert small.report.float_layers == []
+    np.testing.assert_allclose(small.predict(ROWS), expected, rtol=0, atol=0.03 * np.abs(expected).max())
+
+
 def test_ops_that_only_feed_float_ones_are_not_rounded():
     net = built(lambda x: ks.Dense(3)(ks.LayerNorm()(ks.Dense(8)(x))), 16)
     assert ks.quantize(net, ROWS).summary().count("(int8)") == 4  # each layer, and the rounding of its input

@@ -12,12 +12,13 @@ from kestrel.graph.node import Node, topological_order
 from kestrel.model import Model
 from kestrel.network import Data, Network
 from kestrel.quantization.calibration import Samples
-from kestrel.quantization.marking import Marking, Range
+from kestrel.quantization.marking import WIDEST_RANGE, Marking, Range
 from kestrel.report import LayerError, Report
 
 __all__ = ["LayerError", "Report", "quantize"]
 
 REPORTED_ROWS = 256  # of the samples, for the errors; each layer's own takes a run of the whole network
+MASK_DEPTH = 100  # times the largest logit; a logit below that is a mask, and leaves the others only a level or two
 
 
 def _prepared_inputs(outputs: Sequence[Node]) -> list[Node]:
@@ -34,17 +35,30 @@ def _prepared_inputs(outputs: Sequence[Node]) -> list[Node]:
 
 
 def _ranges(outputs: Sequence[Node], samples: Samples) -> dict[Node, Range]:
+    """Of the values that may become levels. The others stay float."""
     varying: dict[Node, None] = {}
     for node in topological_order(outputs):
         if node.op == "input" or any(source in varying for source in node.inputs):
             varying[node] = None
     nodes = [node for node in varying if node.dtype == "float32"]
     extremes = samples.measure([signed for node in nodes for signed in (-node, node)], "max").reshape(-1, 2)
-    return {
+    ranges = {
         node: (-low, high)
         for node, (low, high) in zip(nodes, extremes.tolist(), strict=True)
-        if np.isfinite(low + high)
+        if np.isfinite(low + high) and max(low, 0) + max(high, 0) <= WIDEST_RANGE
     }
+    logits: set[Node] = set()  # what softmaxes take, and what masked ones are made from
+    logged: set[Node] = set()  # what logarithms take, which needs probabilities far below 1/256
+    for node in reversed(nodes):
+        low, high = ranges.get(node, (-np.inf, 0))
+        masked = node in logits and node.op not in PRODUCTS and -low > MASK_DEPTH * max(abs(high), 1)
+        if masked or (node in logged and passes.source_of(node).op == "softmax"):
+            ranges.pop(node, None)
+        if masked or node.op == "softmax":
+            logits.update(node.inputs)
+        if node.op == "log" or (node in logged and passes.source_of(node) is not node):
+            logged.update(node.inputs)
+    return ranges
 
 
 def _errors(pairs: Sequence[tuple[Node, Node]], samples: Samples, fusion: Fusion) -> tuple[list[float], float]:

@@ -13,6 +13,7 @@ from kestrel.graph.node import Node, topological_order
 Range = tuple[float, float]
 
 PROBABILITIES = Scale(1 / LEVELS, 0)
+WIDEST_RANGE = LARGEST_SCALE / 2 * (LEVELS - 1)  # that a scale can span; a wider value stays float
 MOST_WIDENING = 4  # of a scale, so that a layer's sums are fine enough for it; past two bits the layer stays float
 FLOAT_FINENESS = 16  # how much flatter a function must be where its result is not rounded
 DEAD_SCALES = [Scale(4.0**power, 0) for power in range(-12, 12)]  # for a value that the samples leave at zero
