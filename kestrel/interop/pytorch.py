@@ -99,7 +99,7 @@ def _batch_axes(module: Any, arrays: Sequence[Array]) -> Iterator[list[int | Non
 
 def _for_any_batch(module: Any, arrays: Sequence[Array], axes: Sequence[int | None]) -> Network | None:
     """The network with these axes as its batch, if that agrees with the module on more rows and on the example."""
-    from kestrel.interop.onnx.importer import import_model
+    from kestrel.interop.onnx.importer import import_model, only_rearranges
 
     generator = np.random.default_rng(0)
     larger = [
@@ -109,7 +109,13 @@ def _for_any_batch(module: Any, arrays: Sequence[Array], axes: Sequence[int | No
     larger = [np.asarray(array + generator.random(array.shape, np.float32)) for array in larger]
     with contextlib.suppress(Exception):  # whatever the cause, the example's own shape is tried next, and reports it
         source, unbounded = _exported(module, larger, axes)
-        net = import_model(source)
+        try:
+            net = import_model(source)
+        except FormatError as error:
+            if not only_rearranges(error):
+                raise
+            # Attention interleaves the rows with its heads. The graph for one row does not, and is given a batch.
+            net = import_model(source, dict.fromkeys(source.input_shapes({})[1], 1))
         if unbounded and not _difference(net, module, larger) and not _difference(net, module, arrays):
             return net
     return None
@@ -134,6 +140,8 @@ def from_torch(module: Any, example_input: Any) -> Network:
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, got {type(module).__name__}")
+    if any(isinstance(each, torch.nn.LSTM) and each.proj_size for each in module.modules()):
+        raise FormatError("nn.LSTM with proj_size is not supported, since ONNX's LSTM has no projection")
     module = copy.deepcopy(module).to("cpu", torch.float32).eval()
     given = example_input if isinstance(example_input, tuple) else (example_input,)
     if integers := [x.dtype for x in given if isinstance(x, torch.Tensor) and not x.is_floating_point()]:

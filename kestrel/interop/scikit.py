@@ -84,6 +84,8 @@ def from_sklearn(estimator: Any) -> Network:
     for i, bias in enumerate(mlp.intercepts_):
         x = layers.Dense(len(bias))(ACTIVATIONS[mlp.activation](x) if i else x)
     classes = np.asarray(getattr(mlp, "classes_", [])).tolist()
+    if len(classes) == 1:
+        raise ValueError(f"the classifier was fitted on one class, {classes[0]!r}, so it has nothing to tell apart")
     binary = x.shape[-1] == 1 and len(classes) == 2
     graph = layers.connect(first, two_classes(x) if binary else ACTIVATIONS[mlp.out_activation_](x))
     weights = [array for layer in zip(mlp.coefs_, mlp.intercepts_, strict=True) for array in layer]

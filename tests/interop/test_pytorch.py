@@ -193,3 +193,14 @@ def test_recurrent_module_has_its_batch_on_the_second_axis():
     net = ks.from_torch(Recurrent(), (rows(6, 1, 3), rows(2, 1, 4)))
     assert (net.inputs, net.layers) == ({"x": (6, None, 3), "h": (2, None, 4)}, RECURRENT_LAYERS)
     assert_same(net, Recurrent(), rows(6, 7, 3), rows(2, 7, 4))
+
+
+def test_attention_takes_any_number_of_rows():
+    torch.manual_seed(0)
+    module = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    assert_same(ks.from_torch(module, rows(2, 3, 4)), module, rows(7, 3, 4))
+
+
+def test_an_lstm_with_a_projection_is_refused_by_name():
+    with pytest.raises(ks.FormatError, match="proj_size"):
+        ks.from_torch(nn.Sequential(nn.LSTM(3, 4, proj_size=2)), rows(5, 1, 3))

@@ -75,6 +75,11 @@ def test_other_steps_and_unfitted_estimators_are_refused():
         ks.from_sklearn(MLPClassifier())
 
 
+def test_a_classifier_of_one_class_is_refused():
+    with pytest.raises(ValueError, match="fitted on one class, 'yes'"):
+        ks.from_sklearn(fitted(np.full(len(X), "yes")))
+
+
 @pytest.fixture
 def exported(tmp_path):
     def export(y, **options):

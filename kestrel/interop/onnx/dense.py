@@ -86,6 +86,12 @@ def _layer_normalization(
     return [result if bias is None else result + b.node(bias), mean, inverse]
 
 
+@rule("InstanceNormalization")
+def _instance_normalization(b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Node:
+    gamma, beta = (b.node(each).reshape(-1, *[1] * (len(x.shape) - 2)) for each in (scale, bias))
+    return _layer_normalization(b, x, gamma, beta, axis=2, epsilon=epsilon)[0]
+
+
 @rule("RMSNormalization", stash_type=(1,))
 def _rms_normalization(b: Builder, x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5) -> Node:
     node = b.node(x)

@@ -31,7 +31,7 @@ def _refusal(problems: list[str]) -> FormatError:
     return FormatError("it cannot be imported:" + "".join(f"\n  {problem}" for problem in problems))
 
 
-def _only_rearranges(error: FormatError) -> bool:
+def only_rearranges(error: FormatError) -> bool:
     return all(problem.startswith(REARRANGING) for problem in str(error).split("\n  ")[1:])
 
 
@@ -176,7 +176,7 @@ def import_model(source: Source, dims: Mapping[str, int] | None = None, add_batc
             try:
                 return _network(source, batched, one_row=True)
             except FormatError as error:
-                rearranges |= _only_rearranges(error)
+                rearranges |= only_rearranges(error)
         if rearranges:
             return _network(source, given, lift=with_batch_for_one)
     return _network(source, given)
