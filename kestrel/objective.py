@@ -69,14 +69,14 @@ def _adds_up(cost: Node) -> bool:
 class Costs:
     """The inputs that an objective needs, in the order that `arrange` gives their arrays, and its cost terms."""
 
-    def __init__(self, graph: Graph, objective: Objective, trained: Sequence[Node] = ()) -> None:
+    def __init__(self, graph: Graph, objective: Objective, trained: Sequence[Node] = (), rows: int = 1) -> None:
         several = len(graph.inputs) > 1
         self.inputs = {f"x[{name!r}]" if several else "x": node for name, node in graph.inputs.items()}
         self.domains = [Domain.REAL] * len(self.inputs)
         self.terms: list[tuple[Tally, Node]] = []
         self.hits: Node | None = None
         outputs = [losses.scored(graph.outputs[name]) for name, _ in objective.losses]
-        outputs, self.assignments = for_training(outputs, set(trained)) if trained else (outputs, [])
+        outputs, self.assignments = for_training(outputs, set(trained), rows) if trained else (outputs, [])
         row_weight = Node("input", (), {}, (shapes.BATCH,))
         for (name, loss), output in zip(objective.losses, outputs, strict=True):
             if output.dtype != "float32":
@@ -131,7 +131,7 @@ class Planned:
 
     def __init__(self, graph: Graph, layout: WeightLayout, target: Target, task: Task) -> None:
         parameters = [graph.parameters[name] for name in task.parameters]
-        costs = Costs(graph, task.objective, parameters if task.kind == "train" else ())
+        costs = Costs(graph, task.objective, parameters if task.kind == "train" else (), task.rows)
         terms = [*costs.terms, (Tally.HITS, costs.hits)] if task.kind == "score" and costs.hits else costs.terms
         if task.finite_difference:
             gradients = [Node("slot", (), {}, parameter.shape) for parameter in parameters]

@@ -61,35 +61,41 @@ OPS["dropout"] = Op(_dropout_shape, lambda g, node, i, rate: g, formula=lambda x
 OPS["batch_norm"] = Op(_batch_norm_shape, _batch_norm_gradient, formula=_batch_norm)
 
 
-def _normalised_by_batch(node: Node, assignments: list[Node]) -> Node:
-    """As in PyTorch, the running variance takes the unbiased estimate."""
+def _normalised_by_batch(node: Node, statistics: dict[Node, Node], rows: int) -> Node:
+    """As in PyTorch, the running variance takes the unbiased estimate, and each call of a layer moves it in turn."""
     x, scale, shift, running_mean, running_variance = node.inputs
     others = list(range(len(x.shape) - 1))
     mean = x.mean(others)
     centred = x - mean
     variance = (centred * centred).mean(others)
     samples = shapes.merged(x.shape[:-1])
+    if shapes.size(x.shape[:-1], rows) == 1:
+        raise ValueError(
+            f"batch normalisation of {x.shape} cannot train on batches of one row, which have no variance; "
+            "use larger batches, or freeze the layer"
+        )
     count = apply("row_count") * samples.times if isinstance(samples, Batch) else Node.constant(samples)
     unbiased = (variance * (count / (count - 1).apply("maximum", 1))).apply("minimum", LARGEST_STATISTIC)
-    momentum = node.attributes["momentum"]
+    momentum = (count - 1).apply("minimum", 1) * node.attributes["momentum"]  # a lone last row measures no variance
     for running, measured in ((running_mean, mean), (running_variance, unbiased)):
-        assignments.append(Node("assign", (running, running * (1 - momentum) + measured * momentum), {}, ()))
+        statistics[running] = statistics.get(running, running) * (1 - momentum) + measured * momentum
     return centred * (scale / (variance + float(node.attributes["epsilon"])).apply("sqrt")) + shift
 
 
-def for_training(outputs: Sequence[Node], trained: Container[Node]) -> tuple[list[Node], list[Node]]:
+def for_training(outputs: Sequence[Node], trained: Container[Node], rows: int) -> tuple[list[Node], list[Node]]:
     """The outputs as they are in training, and the updates of running statistics. A frozen layer keeps its own."""
     streams = itertools.count()
-    assignments: list[Node] = []
+    statistics: dict[Node, Node] = {}
 
     def rule(node: Node, _: Node) -> Node:
         if node.op == "dropout":
             return _active_dropout(node.inputs[0], node.attributes["rate"], next(streams))
         if node.op == "batch_norm" and node.inputs[1] in trained and {x.op for x in node.inputs[3:]} == {"parameter"}:
-            return _normalised_by_batch(node, assignments)
+            return _normalised_by_batch(node, statistics, rows)
         return node
 
-    return passes.rewrite(outputs, rule), assignments
+    rewritten = passes.rewrite(outputs, rule)
+    return rewritten, [Node("assign", pair, {}, ()) for pair in statistics.items()]
 
 
 def fold_batch_norms(roots: Sequence[Node]) -> list[Node]:

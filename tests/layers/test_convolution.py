@@ -160,6 +160,25 @@ def test_batch_norm_trains_and_predicts_as_in_pytorch(isa):
     assert ks.gradcheck(net, x, y).ok
 
 
+def test_a_shared_batch_norm_moves_its_statistics_at_each_call():
+    x, layer, data = ks.Input(3), ks.BatchNorm(), np.random.default_rng(0).normal(3, 2, (8, 3))
+    net, oracle = ks.Network.from_graph(x, layer(layer(x) * 2 + 1)), torch.nn.BatchNorm1d(3).double()
+    net.trainer(batch_size=8)(data, data)
+    oracle(oracle(torch.tensor(data)) * 2 + 1)
+    np.testing.assert_allclose(net.get_weights()[2:], [oracle.running_mean.numpy(), oracle.running_var.numpy()], 1e-5)
+
+
+def test_batch_norm_takes_no_statistics_from_one_vector():
+    x, data = ks.Input(3), np.random.default_rng(0).normal(3, 2, (5, 3))
+    net = ks.Network.from_graph(x, ks.Dense(3)(ks.BatchNorm(momentum=1)(x)), seed=0)
+    with pytest.raises(ValueError, match="batches of one row"):
+        net.fit(data, data, batch_size=1, progress=False)
+    net.fit(data, data, batch_size=4, epochs=1, shuffle=False, progress=False)
+    np.testing.assert_allclose(net.get_weights()[2:4], [data[:4].mean(0), data[:4].var(0, ddof=1)], 1e-5)
+    net.freeze(0)
+    assert np.isfinite(net.fit(data, data, batch_size=1, epochs=1, progress=False).loss).all()
+
+
 def test_batch_norm_is_folded_into_the_weights_for_inference():
     plan = normalised()._model.plan
     forward = plan.steps[plan.prepare_end :]
