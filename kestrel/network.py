@@ -67,7 +67,7 @@ class Network(Executor):
         dropout: float = 0.0,
     ) -> None:
         model = _initialised(layers.stack(sizes, activation, output, init, dropout), seed)
-        self._bind(model, model.arena)
+        self._bind(model)
 
     @classmethod
     def from_graph(cls, inputs: Ends, outputs: Ends, *, seed: int | None = None) -> Self:
@@ -81,14 +81,15 @@ class Network(Executor):
         return cls._of(_initialised(layers.connect(inputs, outputs), seed))
 
     @classmethod
-    def _of(cls, model: Model, arena: Arena | None = None) -> Self:
+    def _of(cls, model: Model, lender: Network | None = None) -> Self:
         kind: Any = LabelledNetwork if model.graph.labelled else cls
         network: Self = kind.__new__(kind)
-        network._bind(model, arena or model.arena)
+        network._bind(model, lender)
         return network
 
-    def _bind(self, model: Model, arena: Arena) -> None:
-        Executor.__init__(self, model.code, model.weights, arena, model.slots)
+    def _bind(self, model: Model, lender: Network | None = None) -> None:
+        arena = model.arena if lender is None else Arena(model.code.program_bytes(model.slots, borrows=True))
+        Executor.__init__(self, model.code, model.weights, arena, model.slots, lender)
         self._model, self._arena = model, arena
 
     def context(self) -> Self:
@@ -97,7 +98,7 @@ class Network(Executor):
         >>> net = Network([4, 2], seed=0)
         >>> workers = [net.context() for _ in range(4)]
         """
-        return self._of(self._model, Arena(self._model.code.program_bytes(self._model.slots)))
+        return self._of(self._model, self)
 
     @functools.cached_property
     def _integer(self) -> IntegerRunner:
@@ -337,8 +338,8 @@ class Network(Executor):
 class LabelledNetwork(Network):
     """A network with outputs that are class labels. The plan computes their indices, which are looked up here."""
 
-    def _bind(self, model: Model, arena: Arena) -> None:
-        super()._bind(model, arena)
+    def _bind(self, model: Model, lender: Network | None = None) -> None:
+        super()._bind(model, lender)
         self._labels = np.array(model.graph.classes)
 
     def predict(self, x: Data, out: Array | None = None) -> Any:

@@ -1,5 +1,7 @@
 """Building networks from sizes and layers, and reading and writing their weights."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -117,3 +119,10 @@ def test_a_bad_argument_is_named(make, message):
 def test_an_optimizer_cannot_be_changed_with_no_effect():
     with pytest.raises(AttributeError, match="pass a new one"):
         ks.SGD().learning_rate = 1
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.UserDict])
+def test_predict_takes_any_mapping_as_run_does(mapping):
+    net = ks.Network([2, 1])
+    net.set_weights([[[1], [2]], [3]])
+    assert net.predict(mapping(input=[1, 1]))["output"].tolist() == [6]

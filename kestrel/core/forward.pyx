@@ -156,6 +156,11 @@ cdef bint same_elements(cnp.ndarray a, cnp.ndarray b) noexcept:
     return same
 
 
+cdef inline bint by_name(object x) except -1:
+    """The usual types come first, since asking an abstract class is slow."""
+    return not isinstance(x, (cnp.ndarray, list, tuple)) and (type(x) is dict or isinstance(x, Mapping))
+
+
 cdef int check_names(object given, tuple names, str role, bint all_needed) except -1:
     if type(given) is not dict and not isinstance(given, Mapping):
         raise TypeError(f"the {role}s must be a dict with the keys {list(names)}, got {type(given).__name__}")
@@ -182,7 +187,7 @@ cdef class Executor(Program):
         >>> ks.Network([3, 8, 2], seed=0).predict([[1, 2, 3]]).shape
         (1, 2)
         """
-        if self.code is None or self.code.inputs != 1 or self.code.outputs != 1 or type(x) is dict:
+        if self.code is None or self.code.inputs != 1 or self.code.outputs != 1 or by_name(x):
             return self._predict_several(x, out)
         cdef Rows arrays[2]
         cdef Py_ssize_t count = ANY
@@ -196,7 +201,7 @@ cdef class Executor(Program):
 
     def _predict_several(self, x, out):
         self._check_ready()
-        if type(x) is dict:
+        if by_name(x):
             return self.run(x, out)
         if self.code.inputs != 1 or out is not None:
             raise TypeError(f"this network has the inputs {list(self.code.input_names)} and the outputs "

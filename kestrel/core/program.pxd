@@ -110,7 +110,8 @@ cdef class Weights:
 cdef class Program:
     cdef Code code
     cdef Weights weights
-    cdef Piece piece  # the constants, then the slots
+    cdef Piece piece  # the constants, unless they are borrowed, then the slots
+    cdef Piece constants  # that piece, or the lender's
     cdef char *scratch
     cdef int slots
     cdef int64_t prepared_at  # the count of writes to the weights when the first part of the plan last ran
@@ -124,7 +125,7 @@ cdef class Program:
         machine.integer_kernels = self.code.integer_kernels
         machine.workspace = scratch + self.code.workspace_offset
         machine.bases[<int>NOWHERE], machine.bases[<int>WEIGHTS] = NULL, self.weights.piece.data
-        machine.bases[<int>CONSTANTS], machine.bases[<int>SCRATCH] = self.piece.data, scratch
+        machine.bases[<int>CONSTANTS], machine.bases[<int>SCRATCH] = self.constants.data, scratch
         for i in range(self.code.inputs + self.code.outputs):
             machine.bases[<int>PORTS + i] = scratch + self.code.ports[i].offset
 

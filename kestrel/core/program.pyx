@@ -271,9 +271,12 @@ cdef class Code:
         PyMem_Free(self.instructions)
         PyMem_Free(self.ports)
 
-    def program_bytes(self, int slots):
-        """What a program with scratch for `slots` threads takes from its arena."""
-        return self.fixed_bytes + <object>self.slot_bytes * slots
+    def program_bytes(self, int slots, bint borrows=False):
+        """What a program with scratch for `slots` threads takes from its arena.
+
+        It can borrow another program's constants unless it writes prepared values after them.
+        """
+        return (0 if borrows and not self.prepare_end else self.fixed_bytes) + <object>self.slot_bytes * slots
 
 
 @cython.final
@@ -310,17 +313,25 @@ cdef class Weights:
 
 
 cdef class Program:
-    """Code, the weights that it reads, and its own constants and scratch, taken from an arena."""
+    """Code, the weights that it reads, and scratch from an arena. Its constants are its own or a `lender`'s."""
 
-    def __init__(self, Code code not None, Weights weights not None, Arena arena not None, int slots):
+    def __init__(self, Code code not None, Weights weights not None, Arena arena not None, int slots,
+                 Program lender=None):
         if self.code is not None:
             raise RuntimeError("this object is already set up; make a new one")
         if weights.piece.size < code.weight_bytes or slots < 1:
             raise ValueError(f"the code needs {code.weight_bytes} bytes of weights and at least one slot")
-        self.piece = arena.allocate(code.program_bytes(slots))
+        if lender is not None and lender.code is not code:
+            raise ValueError("constants can be borrowed only from a program with the same code")
+        cdef Py_ssize_t fixed_bytes = code.program_bytes(0, lender is not None)
+        self.piece = arena.allocate(code.program_bytes(slots, lender is not None))
         # The first program on some weights is the network's own. It saves a lock by using the one that writers take.
         self.weights, self.slots, self.lock = weights, slots, Lock() if weights.claimed else weights.lock
         weights.claimed, self.prepared_at = True, -1
-        self.scratch = self.piece.data + <Py_ssize_t>code.program_bytes(0)
-        memcpy(self.piece.data, <const char *>code.constants, len(code.constants))
+        self.scratch = self.piece.data + fixed_bytes
+        if fixed_bytes < code.fixed_bytes:
+            self.constants = lender.constants
+        else:
+            self.constants = self.piece
+            memcpy(self.piece.data, <const char *>code.constants, len(code.constants))
         self.code = code

@@ -93,6 +93,16 @@ def test_a_network_lies_in_one_full_arena_that_no_batch_grows():
         arena.reset()
 
 
+def test_a_context_of_a_quantized_network_holds_no_weights_and_outlives_it():
+    x = np.random.default_rng(0).normal(size=(8, 200))
+    net = ks.quantize(ks.Network([200, 200, 2], seed=0), x)
+    context, expected = net.context().context(), net.predict(x)
+    assert net.arena_bytes - context.arena_bytes >= 200 * 200
+    del net
+    gc.collect()
+    np.testing.assert_array_equal(context.predict(x), expected)
+
+
 def test_a_context_holds_no_weights_and_outlives_its_network():
     net = ks.Network([200, 300, 4], seed=0)
     context, expected = net.context(), net.predict(np.ones(200))
