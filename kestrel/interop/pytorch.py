@@ -142,7 +142,10 @@ def from_torch(module: Any, example_input: Any) -> Network:
         raise TypeError(f"from_torch takes a torch.nn.Module, got {type(module).__name__}")
     if any(isinstance(each, torch.nn.LSTM) and each.proj_size for each in module.modules()):
         raise FormatError("nn.LSTM with proj_size is not supported, since ONNX's LSTM has no projection")
-    module = copy.deepcopy(module).to("cpu", torch.float32).eval()
+    # Hooks such as weight_norm's leave computed tensors as attributes, which PyTorch copies only once detached.
+    held = [x for each in module.modules() for x in vars(each).values() if isinstance(x, torch.Tensor)]
+    module = copy.deepcopy(module, {id(x): x.detach().clone() for x in held if not x.is_leaf})
+    module = module.to("cpu", torch.float32).eval()
     given = example_input if isinstance(example_input, tuple) else (example_input,)
     if integers := [x.dtype for x in given if isinstance(x, torch.Tensor) and not x.is_floating_point()]:
         raise TypeError(f"a network takes real numbers, but the example holds {integers[0]}")

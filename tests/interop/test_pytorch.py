@@ -204,3 +204,10 @@ def test_attention_takes_any_number_of_rows():
 def test_an_lstm_with_a_projection_is_refused_by_name():
     with pytest.raises(ks.FormatError, match="proj_size"):
         ks.from_torch(nn.Sequential(nn.LSTM(3, 4, proj_size=2)), rows(5, 1, 3))
+
+
+def test_weights_that_hooks_compute_are_imported():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 3)), nn.utils.spectral_norm(nn.Linear(3, 2)))
+    module(rows(2, 4))
+    assert_same(ks.from_torch(module, rows(1, 4)), module, rows(5, 4))
