@@ -126,3 +126,13 @@ def test_predict_takes_any_mapping_as_run_does(mapping):
     net = ks.Network([2, 1])
     net.set_weights([[[1], [2]], [3]])
     assert net.predict(mapping(input=[1, 1]))["output"].tolist() == [6]
+
+
+def test_an_int32_input_keeps_its_values():
+    x = ks.Node("input", (), {}, (3,), "int32")
+    net = ks.Network.from_graph(x, x.apply("to_float"))
+    for dtype in ("int16", "int32", ">i4", "int64"):
+        assert net.predict(np.array([-1, 2, 1000], dtype)).tolist() == [-1, 2, 1000]
+    for wrong in ([0.5, 1, 2], [2**31, 1, 2]):
+        with pytest.raises(ValueError, match="fit in int32"):
+            net.predict(wrong)

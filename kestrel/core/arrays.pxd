@@ -23,6 +23,7 @@ cdef struct Rows:  # a caller's array, as `count` rows of `width` elements
 
 cpdef cnp.ndarray as_numbers(object value, str name)
 cdef cnp.ndarray as_levels(object value, str name)
+cdef cnp.ndarray as_indices(object value, str name)
 cdef cnp.ndarray new_array(int rank, cnp.npy_intp *shape, int element)
 cdef cnp.ndarray checked_out(object out, int rank, const cnp.npy_intp *shape, int element, str name)
 cdef bint overlap(cnp.ndarray a, cnp.ndarray b) except -1

@@ -49,6 +49,17 @@ cdef cnp.ndarray as_levels(object value, str name):
     return array.astype(np.int8)
 
 
+cdef cnp.ndarray as_indices(object value, str name):
+    """`value` as int32, if it holds integers that fit."""
+    cdef cnp.ndarray array = as_numbers(value, name)
+    if cnp.PyArray_TYPE(array) == cnp.NPY_INT32 and cnp.PyArray_ISNOTSWAPPED(array):
+        return array
+    indices = array.astype(np.int32) if array.dtype.kind in "iu" else None
+    if indices is None or not np.array_equal(indices, array):
+        raise ValueError(f"{name} must hold integers that fit in int32, but has type {array.dtype} or larger values")
+    return indices
+
+
 cdef cnp.ndarray new_array(int rank, cnp.npy_intp *shape, int element):
     return cnp.PyArray_SimpleNew(rank, shape, element)
 

@@ -4,8 +4,8 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from libc.stdint cimport uint64_t
 
-from kestrel.core.arrays cimport (MAX_RANK, as_levels, as_numbers, checked_out, describe, move_rows, new_array, overlap,
-                                  read_rows)
+from kestrel.core.arrays cimport (MAX_RANK, as_indices, as_levels, as_numbers, checked_out, describe, move_rows,
+                                  new_array, overlap, read_rows)
 from kestrel.core.matmul cimport LONG_WORK, PARALLEL_WORK, STREAMED_ROWS
 from kestrel.core.pool cimport run_tasks, thread_limit
 from kestrel.core.program cimport MAX_PORTS, PORTS, Machine, execute
@@ -112,7 +112,9 @@ cdef str expected_shape(const Port *port):
 
 
 cdef inline cnp.ndarray as_input(object value, const Port *port, str name):
-    return as_numbers(value, name) if port.element == cnp.NPY_FLOAT32 else as_levels(value, name)
+    if port.element == cnp.NPY_FLOAT32:
+        return as_numbers(value, name)
+    return as_indices(value, name) if port.element == cnp.NPY_INT32 else as_levels(value, name)
 
 
 cdef int bind_input(Rows *rows, const Port *port, cnp.ndarray array, Py_ssize_t *count, str name) except -1:
