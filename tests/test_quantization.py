@@ -249,6 +249,13 @@ def test_values_that_levels_cannot_hold_stay_float(tail):
     np.testing.assert_allclose(small.predict(ROWS), expected, rtol=0, atol=0.03 * np.abs(expected).max())
 
 
+def test_padded_max_pool_straight_after_the_input_is_integer():
+    net = built(lambda x: ks.Conv2D(3, 1)(ks.MaxPool2D(3, 2, "same")(x)), IMAGES.shape[1:])
+    small = ks.quantize(net, IMAGES)
+    assert list(small.input_scales) == list(net.inputs)
+    assert error(small, net, IMAGES) < 0.03
+
+
 def test_ops_that_only_feed_float_ones_are_not_rounded():
     net = built(lambda x: ks.Dense(3)(ks.LayerNorm()(ks.Dense(8)(x))), 16)
     assert ks.quantize(net, ROWS).summary().count("(int8)") == 4  # each layer, and the rounding of its input

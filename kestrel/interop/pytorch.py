@@ -67,7 +67,7 @@ def _exported(module: Any, arrays: Sequence[Array], axes: Sequence[int | None]) 
             free[tensor] = {axis: torch.export.Dim.AUTO}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about the exporter's own use of PyTorch
-        warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")  # and about nn.LSTM's own
+        warnings.filterwarnings("ignore", "The tensor attributes? .*weight")  # and nn.LSTM's and weight_norm's
         try:
             program = torch.export.export(module, tensors, dynamic_shapes=free)
             # Its optimizer would drop biases that are zero, which should still train.

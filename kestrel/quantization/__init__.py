@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from kestrel.graph import passes
+from kestrel.graph.convolution import LOWEST
 from kestrel.graph.integer_fusion import PRODUCTS, Fusion, fused
 from kestrel.graph.integer_layers import frozen_outputs, integer_graph
 from kestrel.graph.model import Graph
@@ -47,6 +48,9 @@ def _ranges(outputs: Sequence[Node], samples: Samples) -> dict[Node, Range]:
         for node, (low, high) in zip(nodes, extremes.tolist(), strict=True)
         if np.isfinite(low + high) and max(low, 0) + max(high, 0) <= WIDEST_RANGE
     }
+    for node in nodes:  # the padding of a max pool never wins
+        if node.op == "pad" and node.attributes["value"] == LOWEST and node.inputs[0] in ranges:
+            ranges[node] = ranges[node.inputs[0]]
     logits: set[Node] = set()  # what softmaxes take, and what masked ones are made from
     logged: set[Node] = set()  # what logarithms take, which needs probabilities far below 1/256
     for node in reversed(nodes):
