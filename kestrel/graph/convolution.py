@@ -22,7 +22,7 @@ Padding: TypeAlias = Sequence[tuple[int, int]]  # before and after, for each axi
 MAX_SPACE_RANK = 3
 MAX_GROUPS = 2**12  # each is three nodes, unless the convolution is depthwise
 MAX_POSITIONS = 2**26  # in a padded image; a mean keeps a divisor for each
-LOWEST = float(np.finfo(np.float32).min)
+LOWEST = -math.inf  # the padding of a max pool
 
 
 def _spans(kernel: Sequence[int], dilation: Ints) -> list[int]:

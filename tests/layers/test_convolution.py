@@ -179,6 +179,12 @@ def test_batch_norm_takes_no_statistics_from_one_vector():
     assert np.isfinite(net.fit(data, data, batch_size=1, epochs=1, progress=False).loss).all()
 
 
+def test_the_padding_of_a_max_pool_loses_to_minus_infinity(isa):
+    x = ks.Input((3, 1))
+    found = ks.Network.from_graph(x, ks.MaxPool1D(2, 1, 1)(x)).predict([[-np.inf], [-np.inf], [2]])
+    assert found.ravel().tolist() == [-np.inf, -np.inf, 2, 2]
+
+
 def test_batch_norm_is_folded_into_the_weights_for_inference():
     plan = normalised()._model.plan
     forward = plan.steps[plan.prepare_end :]
