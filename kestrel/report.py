@@ -8,7 +8,7 @@ class LayerError(NamedTuple):
 
     name: str
     error: float  # at this layer's output, with every layer quantized
-    alone: float  # at the network's outputs, with only this layer quantized
+    alone: float | None  # at the network's outputs, with only this layer quantized; None if that was not tried
 
 
 class Report(NamedTuple):
@@ -18,12 +18,13 @@ class Report(NamedTuple):
     layers: list[LayerError]
     float_layers: list[str]
     samples: int
-    outliers: int  # rows of the samples that were left out of the ranges and the errors
+    outliers: int  # rows of the samples that were left out of the ranges and the errors above
+    outlier_error: float | None  # at the outputs, on those rows: they saturate
 
     @property
     def worst(self) -> str:
         """The layer that loses most, and so the first to try in `keep_float`."""
-        return max(self.layers, key=lambda layer: layer.alone).name
+        return max(self.layers, key=lambda layer: layer.alone or 0).name
 
     def __str__(self) -> str:
         share = self.bytes_after / self.bytes_before
@@ -32,9 +33,16 @@ class Report(NamedTuple):
             [
                 f"Size: {self.bytes_before:,} -> {self.bytes_after:,} bytes ({share:.0%})",
                 f"Output error: {self.error:.2%} on {self.samples - self.outliers:,} samples"
-                + f", with {self.outliers:,} outliers left out" * bool(self.outliers),
+                + (
+                    f", and {self.outlier_error:.2%} on {self.outliers:,} outliers, which saturate"
+                    if self.outliers
+                    else ""
+                ),
                 f"{'Layer':{width}}  Error here  At the output, alone",
-                *(f"{name:{width}}  {error:10.2%}  {alone:20.2%}" for name, error, alone in self.layers),
+                *(
+                    f"{name:{width}}  {error:10.2%}  {'' if alone is None else format(alone, '20.2%')}"
+                    for name, error, alone in self.layers
+                ),
                 f"Loses most: {self.worst}",
                 *[f"Left in float: {', '.join(self.float_layers)}"] * bool(self.float_layers),
             ]

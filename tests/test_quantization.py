@@ -181,6 +181,8 @@ def test_a_few_wild_rows_do_not_change_the_ranges():
     wild[:, 3] = [1e4, -1e4, 50, 1e30, 300]
     small = ks.quantize(net, np.concatenate([wild, ROWS]))
     assert (small.report.samples, small.report.outliers) == (205, 5)
+    assert small.report.outlier_error > 0.5 > 10 * small.report.error
+    assert "on 5 outliers" in str(small.report)
     np.testing.assert_array_equal(small.predict(ROWS), ks.quantize(net, ROWS).predict(ROWS))
 
 
@@ -448,3 +450,15 @@ def test_inconsistent_integer_graph_is_refused(small, op, key, value, message, t
     file.write(contents, tmp_path / "bad.safetensors")
     with pytest.raises(ks.FormatError, match=message):
         ks.load(tmp_path / "bad.safetensors")
+
+
+def test_the_worst_layer_of_a_deep_network_is_found_without_trying_them_all():
+    net, rng = ks.Network([16] * 41, "linear", seed=0), np.random.default_rng(0)
+    weights = [np.linalg.qr(rng.normal(size=w.shape))[0] if w.ndim == 2 else w for w in net.get_weights()]
+    weights[60][:, 0] *= 50  # one unit of dense30 takes nearly all of the range
+    weights[62][0] /= 50
+    net.set_weights(weights)
+    report = ks.quantize(net, rng.normal(size=(100, 16))).report
+    assert report.worst in ("dense30", "dense31")
+    assert sum(layer.alone is not None for layer in report.layers) == 24 < len(report.layers)
+    assert "dense39" in str(report)

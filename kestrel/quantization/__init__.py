@@ -18,6 +18,7 @@ from kestrel.report import LayerError, Report
 
 __all__ = ["LayerError", "Report", "quantize"]
 
+MOST_TRIED_ALONE = 24  # layers, those where the error grows most; more would take time in the square of the depth
 REPORTED_ROWS = 256  # of the samples, for the errors; each layer's own takes a run of the whole network
 MASK_DEPTH = 100  # times the largest logit; a logit below that is a mask, and leaves the others only a level or two
 
@@ -70,7 +71,10 @@ def _errors(pairs: Sequence[tuple[Node, Node]], samples: Samples, fusion: Fusion
     exact, marked = zip(*pairs, strict=True)
     squares = [x**2 for a, b in zip(exact, fused(marked, fusion), strict=True) for x in (a - b, a)]
     sums = samples.measure(squares, "sum", REPORTED_ROWS).reshape(-1, 2) + [0, 1e-30]  # noqa: RUF005
-    return np.sqrt(sums[:, 0] / sums[:, 1]).tolist(), float(np.sqrt(sums[:, 0].sum() / sums[:, 1].sum()))
+    differences, values = np.vstack([sums, sums.sum(0)]).T
+    with np.errstate(invalid="ignore"):  # where the squares overflow float32
+        *each, overall = np.nan_to_num(np.sqrt(differences / values), nan=np.inf, posinf=np.inf).tolist()
+    return each, overall
 
 
 def _output_error(outputs: Sequence[Node], marking: Marking, samples: Samples) -> float:
@@ -86,11 +90,14 @@ def _layer_errors(
 ) -> list[LayerError]:
     ends = marking.layer_ends
     errors, _ = _errors([(node, marking.new[node]) for node in ends.values()], samples, marking.fusion)
-    alone = [
-        _output_error(outputs, Marking(outputs, ranges, Fusion(True, set(layers) - {name}), marking.joining), samples)
-        for name in ends
-    ]
-    return [LayerError(*row) for row in zip(ends, errors, alone, strict=True)]
+    growth = dict(zip(ends, np.diff(np.square([0, *np.minimum(errors, 1e9)])).tolist(), strict=True))
+    alone = {
+        name: _output_error(
+            outputs, Marking(outputs, ranges, Fusion(True, set(layers) - {name}), marking.joining), samples
+        )
+        for name in sorted(ends, key=growth.__getitem__)[-MOST_TRIED_ALONE:]
+    }
+    return [LayerError(name, error, alone.get(name)) for name, error in zip(ends, errors, strict=True)]
 
 
 def _bytes(graph: Graph) -> int:
@@ -127,6 +134,7 @@ def quantize(net: Network, samples: Data, *, keep_float: Sequence[str] = ()) -> 
     result = integer_graph(graph, marking.outputs, marking.fusion)
     small = Network._of(Model(result, []))
     small._model.losses = dict(net._model.losses)
+    outliers = rows.outliers()
     small.report = Report(
         _bytes(graph),
         _bytes(result),
@@ -134,6 +142,7 @@ def quantize(net: Network, samples: Data, *, keep_float: Sequence[str] = ()) -> 
         _layer_errors(outputs, ranges, marking, rows, layers),
         list(dict.fromkeys(node.name for node in result.nodes if node.op in PRODUCTS and node.name)),
         rows.count,
-        rows.count - len(rows.rows),
+        len(outliers.rows),
+        _output_error(outputs, marking, outliers) if len(outliers.rows) else None,
     )
     return small

@@ -1,5 +1,6 @@
 """Runs a graph on sample rows, to see the range of each value and the error of its quantized form."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -85,6 +86,12 @@ class Samples:
                 name: np.moveaxis(array[chunk], 0, self.inputs[name].batch_axis or 0) if self.batched else array[chunk]
                 for name, array in self.arrays.items()
             }
+
+    def outliers(self) -> "Samples":
+        """The rows that are left out."""
+        others = copy.copy(self)
+        others.rows = np.setdiff1d(np.arange(self.count), self.rows)
+        return others
 
     def measure(self, values: Sequence[Node], reduction: str, most: int | None = None) -> Array:
         """The "max" or "sum" of each value over the rows that are not outliers, or over `most` of those."""
