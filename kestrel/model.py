@@ -83,6 +83,7 @@ class Model:
                 f"got {len(arrays)} arrays, but the network has {len(parameters)}: {', '.join(parameters)}"
             )
         checked = []
+        variances = {node.inputs[4] for node in self.graph.nodes if node.op == "batch_norm"}
         for i, ((name, parameter), given) in enumerate(zip(parameters.items(), arrays, strict=True)):
             array = as_numbers(given, f"weights[{i}]")
             if array.shape != parameter.shape:
@@ -93,6 +94,8 @@ class Model:
             if not np.isfinite(checked[-1]).all():
                 index = np.argwhere(~np.isfinite(checked[-1]))[0].tolist()
                 raise ValueError(f"{name}{index} is {array[tuple(index)]}, but weights must be finite in float32")
+            if parameter in variances and checked[-1].min() < 0:
+                raise ValueError(f"{name} holds {array.min()}, but a variance cannot be negative")
         return self.layout.pack(checked)
 
     def planned(self, task: Task) -> Planned:

@@ -214,3 +214,11 @@ def test_transposes_between_convolutions_cancel():
     data = torch.randn(3, 2, 9, 9, generator=torch.Generator().manual_seed(0))
     h = (F.conv2d(data, w[0].permute(3, 2, 0, 1), w[1]) * torch.arange(4).reshape(4, 1, 1)).relu()
     np.testing.assert_allclose(net.predict(data), F.conv2d(h, w[2].permute(3, 2, 0, 1), w[3]), atol=1e-5)
+
+
+def test_a_negative_variance_is_refused():
+    net = normalised()
+    weights = net.get_weights()
+    weights[5][2] = -1
+    with pytest.raises(ValueError, match=r"batchnorm0\.variance holds -1\.0"):
+        net.set_weights(weights)
