@@ -63,14 +63,7 @@ def assert_same_model(ours, theirs, tolerance=2e-4):
         assert getattr(ours, name) == getattr(theirs, name), name
 
 
-def beyond_float32(estimator):
-    reason = "asks for 1e-7 between two trainings that sum in different orders, which is below float32's rounding"
-    return {f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")}
-
-
-@estimator_checks.parametrize_with_checks(
-    [MLPClassifier(max_iter=100), MLPRegressor(max_iter=100)], expected_failed_checks=beyond_float32
-)
+@estimator_checks.parametrize_with_checks([MLPClassifier(max_iter=100), MLPRegressor(max_iter=100)])
 def test_scikit_learn_check(estimator, check, monkeypatch):
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # the array API check skips without it
     if check.func is estimator_checks.check_classifiers_multilabel_output_format_decision_function:

@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 
 from kestrel.errors import DivergenceError
-from kestrel.estimators.rows import Data, network_outputs
+from kestrel.estimators.rows import BLOCK_VALUES, Data, network_outputs
 from kestrel.graph.node import Array
 from kestrel.losses import Loss
 from kestrel.model import Run
@@ -58,13 +58,16 @@ class Descent:
         self.validation: Data | None = None
         if estimator.early_stopping:
             data, self.validation = self._split(data, random)
-        self.data, total_weight = data.normalised()
         self.rows = len(data.y)
         if estimator.batch_size != "auto" and estimator.batch_size > self.rows:
             message = f"batch_size={estimator.batch_size} is clipped to the {self.rows} training rows"
             warnings.warn(message, stacklevel=4)
         self.batch_size = min(AUTO_BATCH if estimator.batch_size == "auto" else estimator.batch_size, self.rows)
         self.batches = math.ceil(self.rows / self.batch_size)
+        # With one batch the order of the rows is free, and fixing it makes a weight of k give the bits of k copies.
+        if self.batches == 1 and not incremental and math.prod(data.x.shape) <= BLOCK_VALUES:
+            data = data.merged()
+        self.data, total_weight = data.normalised()
         # scikit-learn divides alpha by each mini-batch's weight. This is the mean of that over the rows.
         self.decay = estimator.alpha * self.batches / total_weight
         self.seed = int(random.randint(2**31))

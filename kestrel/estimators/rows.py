@@ -49,6 +49,19 @@ class Data(NamedTuple):
     def take(self, rows: Any) -> Data:
         return Data(self.x[rows], self.y[rows], None if self.weight is None else self.weight[rows])
 
+    def merged(self) -> Data:
+        """Each distinct row once, in sorted order, with the weight of all its copies."""
+        x = dense(self.x)
+        totals: dict[bytes, tuple[int, float]] = {}
+        for i, weight in enumerate(np.ones(len(x)) if self.weight is None else self.weight):
+            if weight:
+                key = x[i].tobytes() + self.y[i].tobytes()
+                totals[key] = i, totals.get(key, (i, 0))[1] + weight
+        if not totals:
+            return self
+        rows, weights = zip(*(totals[key] for key in sorted(totals)), strict=True)
+        return Data(x[list(rows)], self.y[list(rows)], np.array(weights))
+
     def normalised(self) -> tuple[Data, float]:
         """With weights that average 1, as a Kestrel loss divides by the rows and not by their weight; and their sum."""
         if self.weight is None:
