@@ -160,7 +160,9 @@ cdef bint same_elements(cnp.ndarray a, cnp.ndarray b) noexcept:
 
 cdef inline bint by_name(object x) except -1:
     """The usual types come first, since asking an abstract class is slow."""
-    return not isinstance(x, (cnp.ndarray, list, tuple)) and (type(x) is dict or isinstance(x, Mapping))
+    if cnp.PyArray_Check(x) or type(x) is list or type(x) is tuple:
+        return False
+    return type(x) is dict or isinstance(x, Mapping)
 
 
 cdef int check_names(object given, tuple names, str role, bint all_needed) except -1:
