@@ -54,13 +54,20 @@ static inline int cpu_has_avxvnni(void) {
 static inline int cpu_has_neon(void) { return 0; }
 static inline int cpu_has_neondot(void) { return 0; }
 
+/* Inlined into a short call, the two writes to MXCSR stall a Zen 5 for 50 ns at some load addresses; apart, they do not. */
+#if defined(_MSC_VER)
+#define KS_APART static __declspec(noinline)
+#else
+#define KS_APART static __attribute__((noinline, aligned(64), unused))
+#endif
+
 /* Round to nearest, exceptions masked, denormals flushed. The status flags in the low six bits stay as they are. */
-static inline uint64_t enter_float_mode(void) {
+KS_APART uint64_t enter_float_mode(void) {
     unsigned saved = _mm_getcsr();
     _mm_setcsr(0x9fc0 | (saved & 0x3f));
     return saved;
 }
-static inline void leave_float_mode(uint64_t saved) { _mm_setcsr((unsigned)saved); }
+KS_APART void leave_float_mode(uint64_t saved) { _mm_setcsr((unsigned)saved); }
 
 #else
 
