@@ -5,17 +5,24 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeAlias
 
 from kestrel.core.arrays import MAX_RANK
 
 
-@dataclass(frozen=True, repr=False)
 class Batch:
     """An axis whose length is `times` the number of rows, which is known only when the graph runs."""
 
-    times: int = 1
+    __slots__ = ("times",)
+
+    def __init__(self, times: int = 1) -> None:
+        self.times = times
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Batch) and self.times == other.times
+
+    def __hash__(self) -> int:
+        return hash((Batch, self.times))
 
     def __mul__(self, other: Dim) -> Dim:
         if isinstance(other, Batch):
