@@ -29,65 +29,65 @@ from kestrel.core.matmul import matmul
 from kestrel.core.matrix import Matrix
 from kestrel.core.pool import set_threads, threads
 from kestrel.errors import DivergenceError, FormatError
-from kestrel.functions import (
-    concatenate,
-    dropout,
-    elu,
-    exp,
-    gelu,
-    hard_sigmoid,
-    hard_swish,
-    leaky_relu,
-    log,
-    log_softmax,
-    maximum,
-    minimum,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-    sqrt,
-    tanh,
-)
 from kestrel.gradcheck import gradcheck
 from kestrel.graph.node import Node
-from kestrel.history import History
-from kestrel.layers import (
-    GRU,
-    LSTM,
-    AveragePool1D,
-    AveragePool2D,
-    BatchNorm,
-    Conv1D,
-    Conv2D,
-    Dense,
-    Dropout,
-    Flatten,
-    GlobalAveragePool,
-    GlobalMaxPool,
-    Input,
-    LayerNorm,
-    MaxPool1D,
-    MaxPool2D,
-    Pad,
-    PReLU,
-)
 from kestrel.loading import load
 from kestrel.losses import Huber
 from kestrel.network import Network
 from kestrel.optimizers import SGD, Adam, AdamW, CosineDecay, StepDecay
-from kestrel.value import Value
 
 if TYPE_CHECKING:
     from kestrel import datasets
     from kestrel.estimators import MLPClassifier as MLPClassifier
     from kestrel.estimators import MLPRegressor as MLPRegressor
     from kestrel.export import export_c
+    from kestrel.functions import (
+        concatenate,
+        dropout,
+        elu,
+        exp,
+        gelu,
+        hard_sigmoid,
+        hard_swish,
+        leaky_relu,
+        log,
+        log_softmax,
+        maximum,
+        minimum,
+        relu,
+        relu6,
+        selu,
+        sigmoid,
+        silu,
+        softmax,
+        softplus,
+        sqrt,
+        tanh,
+    )
+    from kestrel.history import History
     from kestrel.interop import export_onnx, from_sklearn, from_torch
+    from kestrel.layers import (
+        GRU,
+        LSTM,
+        AveragePool1D,
+        AveragePool2D,
+        BatchNorm,
+        Conv1D,
+        Conv2D,
+        Dense,
+        Dropout,
+        Flatten,
+        GlobalAveragePool,
+        GlobalMaxPool,
+        Input,
+        LayerNorm,
+        MaxPool1D,
+        MaxPool2D,
+        Pad,
+        PReLU,
+    )
     from kestrel.quantization import quantize
+    from kestrel.value import Value
 
 # The estimators are left out, so that `import *` does not need scikit-learn.
 __all__ = [
@@ -159,9 +159,12 @@ __all__ = [
 ]
 
 # Names whose modules load on first use: the module, and the attribute in it or None for the module itself.
+# So do the public names that are neither here nor imported above, which are functions and layers.
 _LAZY: dict[str, tuple[str, str | None]] = {
     "datasets": ("kestrel.datasets", None),
     "export_c": ("kestrel.export", "export_c"),
+    "History": ("kestrel.history", "History"),
+    "Value": ("kestrel.value", "Value"),
     "quantize": ("kestrel.quantization", "quantize"),
     **{name: ("kestrel.interop", name) for name in ("export_onnx", "from_sklearn", "from_torch")},
     **{name: ("kestrel.estimators", name) for name in ("MLPClassifier", "MLPRegressor")},
@@ -172,11 +175,12 @@ threadpools.register()
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
+        if name not in _LAZY and name not in __all__:
             raise AttributeError(f"module 'kestrel' has no attribute {name!r}")
-        module, attribute = _LAZY[name]
+        module, attribute = _LAZY.get(name, ("kestrel.functions" if name.islower() else "kestrel.layers", name))
         loaded = importlib.import_module(module)
-        return getattr(loaded, attribute) if attribute else loaded
+        globals()[name] = getattr(loaded, attribute) if attribute else loaded
+        return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kestrel import checks, training
+from kestrel import checks
 from kestrel.core.feed import Domain
 from kestrel.core.program import MAX_PORTS
 from kestrel.core.score import Tally
@@ -102,6 +102,8 @@ def gradcheck(
     >>> gradcheck(Network([3, 5, 2], seed=0), [[1, 2, 3]], [[0, 1]], loss="mse").ok
     True
     """
+    from kestrel import training
+
     tolerance, entries = checks.real(tolerance, "tolerance"), checks.whole(entries, "entries")
     model, generator = net._model, np.random.default_rng(seed)
     objective = model.objective(loss, y)

@@ -10,25 +10,27 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kestrel import checks, layers, training
+from kestrel import checks
 from kestrel.checkpoint import capture, restore
 from kestrel.core.arena import Arena
-from kestrel.core.backprop import Trainer
 from kestrel.core.forward import Executor
 from kestrel.graph import file, shapes
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Array, Parameter
-from kestrel.history import Evaluation, History
-from kestrel.layers import Activation, Ends
 from kestrel.losses import Loss
 from kestrel.model import Model
 from kestrel.optimizers import Optimizer
-from kestrel.stream import Stream
-from kestrel.summary import Summary, summarise
 
+# What a process that only loads and predicts does not need is imported on first use, to keep its start short.
 if TYPE_CHECKING:
+    from kestrel.core.backprop import Trainer
+    from kestrel.history import Evaluation, History
+    from kestrel.layers import Activation, Ends
     from kestrel.levels import IntegerRunner
     from kestrel.report import Report
+    from kestrel.stream import Stream
+    from kestrel.summary import Summary
+    from kestrel.training import Callback
 
 Data: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 Losses: TypeAlias = Loss | Mapping[str, Loss] | None
@@ -66,6 +68,8 @@ class Network(Executor):
         init: str = "xavier",
         dropout: float = 0.0,
     ) -> None:
+        from kestrel import layers
+
         model = _initialised(layers.stack(sizes, activation, output, init, dropout), seed)
         self._bind(model)
 
@@ -78,6 +82,8 @@ class Network(Executor):
         >>> Network.from_graph(x, x + ks.relu(ks.Dense(4)(x)), seed=0).layers
         ['dense0']
         """
+        from kestrel import layers
+
         return cls._of(_initialised(layers.connect(inputs, outputs), seed))
 
     @classmethod
@@ -138,6 +144,8 @@ class Network(Executor):
         >>> net.stream({"new_h": "h"}).step([1, 2, 3]).shape
         (1,)
         """
+        from kestrel.stream import Stream
+
         return Stream(self, self._model.graph, state)
 
     @property
@@ -175,6 +183,8 @@ class Network(Executor):
         >>> "Parameters: 58" in Network([4, 8, 2], seed=0).summary()
         True
         """
+        from kestrel.summary import summarise
+
         return summarise(self._model, self.arena_bytes)
 
     def __repr__(self) -> str:
@@ -238,7 +248,7 @@ class Network(Executor):
         validation: tuple[Any, ...] | None = None,
         patience: int | None = None,
         restore_best: bool = False,
-        callback: training.Callback | None = None,
+        callback: Callback | None = None,
         progress: bool = True,
     ) -> History:
         """Train for `epochs` passes over the data. docs/training.md describes each option.
@@ -251,6 +261,8 @@ class Network(Executor):
         >>> history.loss[-1] < history.loss[0]
         True
         """
+        from kestrel import training
+
         return training.fit(
             self._model,
             self._model.objective(loss, y, sample_weight is not None, class_weight),
@@ -288,6 +300,8 @@ class Network(Executor):
         >>> step([[1, 2]], [3]) > step([[1, 2]], [3])
         True
         """
+        from kestrel import training
+
         objective = self._model.objective(loss, None, weighted, class_weight)
         return training.trainer(self._model, objective, optimizer, batch_size, gradient, seed)
 
@@ -297,6 +311,8 @@ class Network(Executor):
         >>> Network([2, 2], output="softmax", seed=0).evaluate([[0, 0], [0, 0]], [0, 1]).accuracy
         0.5
         """
+        from kestrel import training
+
         objective = self._model.objective(loss, y, sample_weight is not None)
         arrays, rows = training.as_arrays(self._model, objective, x, y, sample_weight)
         return training.evaluate(self._model, objective, arrays, rows)
@@ -315,6 +331,8 @@ class Network(Executor):
         >>> [g.shape for g in Network([2, 1], seed=0).gradients([[1, 2]], [3])]
         [(2, 1), (1,)]
         """
+        from kestrel import training
+
         objective = self._model.objective(loss, y, sample_weight is not None)
         arrays, rows = training.as_arrays(self._model, objective, x, y, sample_weight)
         return training.gradients(self._model, objective, arrays, rows, gradient)
