@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kestrel as ks
+from kestrel import functions
 from kestrel.graph.shapes import BATCH
 
 
@@ -188,7 +189,7 @@ def test_a_state_may_be_written_over_its_input(rng, set_threads, rows, batch, la
     assert_array_equal(after, before[..., ::-1] + 1)
 
 
-@pytest.mark.parametrize("activation", ks.functions.ACTIVATIONS)
+@pytest.mark.parametrize("activation", functions.ACTIVATIONS)
 def test_a_nan_reaches_its_own_row_and_no_other(isa, rng, activation):
     net = ks.Network([100, 130, 5], activation, seed=0)
     for density in (0.1, 1):
