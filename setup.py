@@ -105,6 +105,7 @@ setup(
             "cdivision": True,
             "binding": False,  # methods are plain C descriptors, the cheapest kind to call
             "auto_pickle": False,
+            "freethreading_compatible": True,
             "embedsignature": True,
             "embedsignature.format": "clinic",
         },
