@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport int64_t
 
 
 cpdef enum:
@@ -10,7 +11,7 @@ cdef class Arena:
     cdef void *allocation  # as the allocator gave it
     cdef char *base  # the first aligned byte
     cdef readonly Py_ssize_t capacity, used
-    cdef Py_ssize_t live  # pieces that are still referenced
+    cdef int64_t live  # pieces that are still referenced; any thread may drop one
 
     cpdef Piece allocate(self, object size)
 

@@ -8,10 +8,25 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from kestrel.core.matrix cimport view_of
+from kestrel.kernels.system cimport shared_add, shared_load
 from kestrel.kernels.table cimport round_up
 
 import functools
 import sys
+
+
+cdef extern from *:
+    """
+    #ifdef __SANITIZE_ADDRESS__
+    #include <sanitizer/asan_interface.h>
+    #else
+    #define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
+    #define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
+    #endif
+    """
+    # Under AddressSanitizer, touching bytes that the arena has not handed out is an error. Otherwise these do nothing.
+    void forbid "ASAN_POISON_MEMORY_REGION"(void *start, size_t size)
+    void permit "ASAN_UNPOISON_MEMORY_REGION"(void *start, size_t size)
 
 # Small pages land at random in the second-level cache, so weights that would just fit there evict one another.
 cdef Py_ssize_t HUGE_FROM = 1 << 19
@@ -59,6 +74,7 @@ cdef class Arena:
         if self.allocation == NULL:
             raise MemoryError(f"the system has no block of {capacity:,} bytes for an arena")
         self.base = <char *>self.allocation + -<size_t>self.allocation % unit
+        forbid(self.allocation, size + unit)
         if huge:
             ask_for_huge_pages(<size_t>self.base, size)
 
@@ -72,14 +88,17 @@ cdef class Arena:
         """The next `size` bytes, as an object with the buffer protocol."""
         cdef Py_ssize_t wanted = checked_size(size, "a size in bytes")
         cdef Piece piece = Piece.__new__(Piece)
-        cdef Py_ssize_t start = min(round_up(self.used, ALIGNMENT), self.capacity)
-        if wanted > self.capacity - start:
-            raise MemoryError(
-                f"the arena is full: {wanted} bytes were asked for, but {self.used} of its {self.capacity} are used "
-                f"and {self.capacity - start} are free after alignment; make a larger arena or reset this one")
+        cdef Py_ssize_t start
+        with cython.critical_section(self):
+            start = min(round_up(self.used, ALIGNMENT), self.capacity)
+            if wanted > self.capacity - start:
+                raise MemoryError(
+                    f"the arena is full: {wanted} bytes were asked for, but {self.used} of its {self.capacity} are "
+                    f"used and {self.capacity - start} are free after alignment; make a larger arena or reset this one")
+            self.used = start + wanted
+            shared_add(&self.live, 1)
         piece.arena, piece.data, piece.size = self, self.base + start, wanted
-        self.used = start + wanted
-        self.live += 1
+        permit(piece.data, wanted)
         return piece
 
     def matrix(self, rows, cols):
@@ -90,11 +109,15 @@ cdef class Arena:
 
     def reset(self):
         """Make the whole block free again. Raises BufferError while anything that it handed out is alive."""
-        if self.live:
-            raise BufferError(f"cannot reset the arena: {self.live} of its allocations are still in use; "
-                              "delete the matrices, views and networks that lie in it first")
-        memset(self.base, 0, self.used)
-        self.used = 0
+        with cython.critical_section(self):
+            live = shared_load(&self.live)
+            if live:
+                raise BufferError(f"cannot reset the arena: {live} of its allocations are still in use; "
+                                  "delete the matrices, views and networks that lie in it first")
+            permit(self.base, self.used)
+            memset(self.base, 0, self.used)
+            forbid(self.base, self.used)
+            self.used = 0
 
 
 @cython.final
@@ -104,7 +127,7 @@ cdef class Piece:
 
     def __dealloc__(self):
         if self.arena is not None:
-            self.arena.live -= 1
+            shared_add(&self.arena.live, -1)
 
     def __getbuffer__(self, Py_buffer *buffer, int flags):
         PyBuffer_FillInfo(buffer, self, self.data, self.size, False, flags)

@@ -1,5 +1,6 @@
 """The matrix product three ways: as in the textbook, blocked for the cache, and on the vector kernels."""
 
+cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
@@ -15,6 +16,7 @@ import numpy as np
 cnp.import_array()
 
 cdef Piece spare = None  # where the last product packed, under 1 MiB a thread; the next takes it while it runs
+cdef object spare_guard = object()
 
 
 cdef enum:
@@ -137,6 +139,13 @@ cdef inline cnp.ndarray operand(object value, str name, bint transpose, Strided 
     return array
 
 
+cdef inline Piece swap_spare(Piece piece):
+    global spare
+    with cython.critical_section(spare_guard):
+        piece, spare = spare, piece
+    return piece
+
+
 cdef void multiply(Method method, const Product *p, int threads, char *workspace, Py_ssize_t size) noexcept nogil:
     cdef uint64_t mode = enter_float_mode()
     if method == SIMD:
@@ -149,21 +158,19 @@ cdef void multiply(Method method, const Product *p, int threads, char *workspace
 
 
 cdef int run(Method method, Product *p) except -1:
-    global spare
     if p.n == 1 and p.c.row == 1:  # the kernels work along rows, so a column is computed as its transpose
         p.m, p.n, p.a, p.b = 1, p.m, strided(p.b.data, p.b.col, p.b.row), strided(p.a.data, p.a.col, p.a.row)
     cdef int threads = thread_limit() if product_work(p) >= PARALLEL_WORK else 1
     cdef Py_ssize_t size = round_up(active_kernels().workspace(p) * 4, ALIGNMENT)
-    cdef Piece workspace = spare
+    cdef Piece workspace = swap_spare(None)
     if workspace is None or workspace.size < size * threads:
         workspace = Arena(size * threads).allocate(size * threads)
-    spare = None
     if product_work(p) < LONG_WORK:
         multiply(method, p, threads, workspace.data, size)
     else:
         with nogil:
             multiply(method, p, threads, workspace.data, size)
-    spare = workspace
+    swap_spare(workspace)
     return 0
 
 

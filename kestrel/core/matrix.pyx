@@ -135,7 +135,7 @@ cdef class Matrix:
         """self = function(self, other), where other has `shape` and is repeated along the axes that it lacks."""
         if not self.writable:
             raise ValueError("the matrix is read-only")
-        cdef cnp.ndarray array = np.require(as_numbers(other, name), np.float32, "CA")
+        cdef cnp.ndarray array = np.require(as_numbers(other, name), np.float32, ["C", "A"])
         if (<object>array).shape not in (shape, (1,) + shape):
             raise ValueError(f"{name} has shape {(<object>array).shape}, but the matrix needs {shape}")
         if overlap(array, np.asarray(self)):

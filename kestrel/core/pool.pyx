@@ -43,7 +43,7 @@ cdef struct Pool:
 
 
 cdef Pool pool
-cdef int limit = 1
+cdef int64_t limit = 1
 
 
 cdef void take_tasks(int thread) noexcept nogil:
@@ -130,7 +130,7 @@ cdef void run_tasks(Task function, void *job, Py_ssize_t tasks, int threads) noe
 
 
 cdef int thread_limit() noexcept nogil:
-    return limit
+    return <int>shared_load(&limit)
 
 
 def cores():
@@ -145,7 +145,7 @@ def threads():
     >>> threads() >= 1
     True
     """
-    return limit
+    return thread_limit()
 
 
 def set_threads(count):
@@ -155,10 +155,10 @@ def set_threads(count):
 
     >>> set_threads(threads())
     """
-    global limit
-    if operator.index(count) < 1:
+    count = operator.index(count)
+    if count < 1:
         raise ValueError(f"the number of threads must be at least 1, got {count}")
-    limit = min(count, MAX_THREADS)
+    shared_swap(&limit, min(count, MAX_THREADS))
 
 
 def _forget_workers():

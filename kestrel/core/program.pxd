@@ -104,11 +104,12 @@ cdef class Code:
 cdef class Weights:
     cdef readonly Piece piece
     cdef Lock lock
-    cdef bint claimed
+    cdef int64_t claimed  # by the first program on them
 
 
 cdef class Program:
-    cdef Code code
+    cdef int64_t claimed  # by a call of __init__
+    cdef Code code  # set last
     cdef Weights weights
     cdef Piece piece  # the constants, unless they are borrowed, then the slots
     cdef Piece constants  # that piece, or the lender's

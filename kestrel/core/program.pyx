@@ -8,6 +8,7 @@ from libc.string cimport memcpy
 from kestrel.core.arena cimport ALIGNMENT, Arena
 from kestrel.core.matmul cimport PARALLEL_WORK, STREAMED_ROWS, integer_call, simd_product
 from kestrel.core.pool cimport run_tasks
+from kestrel.kernels.system cimport shared_swap
 from kestrel.kernels.table cimport (MAX_POOL_GRADIENT, PANELS, SETTINGS_HEADER, Function, IntegerCall, IntegerFunction,
                                     Layout, Product, Reduction, Region, Strided, Update, Window, integer_kernels_for,
                                     kernels_for, round_up, strided)
@@ -317,7 +318,7 @@ cdef class Program:
 
     def __init__(self, Code code not None, Weights weights not None, Arena arena not None, int slots,
                  Program lender=None):
-        if self.code is not None:
+        if shared_swap(&self.claimed, 1):
             raise RuntimeError("this object is already set up; make a new one")
         if weights.piece.size < code.weight_bytes or slots < 1:
             raise ValueError(f"the code needs {code.weight_bytes} bytes of weights and at least one slot")
@@ -326,8 +327,8 @@ cdef class Program:
         cdef Py_ssize_t fixed_bytes = code.program_bytes(0, lender is not None)
         self.piece = arena.allocate(code.program_bytes(slots, lender is not None))
         # The first program on some weights is the network's own. It saves a lock by using the one that writers take.
-        self.weights, self.slots, self.lock = weights, slots, Lock() if weights.claimed else weights.lock
-        weights.claimed, self.prepared_at = True, -1
+        self.lock = Lock() if shared_swap(&weights.claimed, 1) else weights.lock
+        self.weights, self.slots, self.prepared_at = weights, slots, -1
         self.scratch = self.piece.data + fixed_bytes
         if fixed_bytes < code.fixed_bytes:
             self.constants = lender.constants

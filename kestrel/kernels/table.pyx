@@ -68,7 +68,10 @@ def isa():
 
 
 def use(str name, str integer=None):
-    """Switch instruction set. A network keeps the one that it was made with, since its weights are laid out for it."""
+    """Switch instruction set, for tests, while no other thread is in Kestrel.
+
+    A network keeps the one that it was made with, since its weights are laid out for it.
+    """
     global active, active_name, active_integer
     active, active_name = kernels_for(name), name
     active_integer = integer or [each for each, found in integer_supported[name].items() if found][0]

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -12,6 +13,9 @@ pytestmark = [
     pytest.mark.native,
     pytest.mark.skipif(
         platform.libc_ver()[0] != "glibc" or not shutil.which("cc"), reason="needs glibc and a C compiler"
+    ),
+    pytest.mark.skipif(
+        bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="a free-threaded Python keeps objects out of malloc"
     ),
 ]
 
