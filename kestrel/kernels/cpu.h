@@ -36,10 +36,16 @@ static inline int ks_supports(unsigned leaf1_ecx, unsigned leaf7_ebx, unsigned s
 
 /* FMA, POPCNT and AVX; BMI1, AVX2 and BMI2; the system saves XMM and YMM. */
 static inline int cpu_has_avx2(void) { return ks_supports(1u << 12 | 1u << 23 | 1u << 28, 1u << 3 | 1u << 5 | 1u << 8, 0x6); }
-/* F, DQ, CD, BW and VL; the system saves the masks and ZMM. macOS enables those on first use, so it gets AVX2. */
+#if defined(__APPLE__)
+/* macOS reports the masks and ZMM as saved only once a thread has used them, so the answer would depend on what ran
+   before the import. Before 12.2 it can also lose the masks on a signal. */
+static inline int cpu_has_avx512(void) { return 0; }
+#else
+/* F, DQ, CD, BW and VL; the system saves the masks and ZMM. */
 static inline int cpu_has_avx512(void) {
     return cpu_has_avx2() && ks_supports(0, 1u << 16 | 1u << 17 | 1u << 28 | 1u << 30 | 1u << 31, 0xe6);
 }
+#endif
 static inline int cpu_has_avx512vnni(void) {
     unsigned r[4];
     ks_cpuid(7, 0, r);
