@@ -46,12 +46,27 @@ GCC_NEON_FLAGS = [
 GCC_VNNI_FLAGS = ["-fno-tree-pre"]
 
 CHECKED = bool(os.environ.get("KESTREL_CHECKED"))  # bounds checks on, for debugging
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": CHECKED,
+    "wraparound": False,
+    "cdivision": True,
+    "binding": False,  # methods are plain C descriptors, the cheapest kind to call
+    "auto_pickle": False,
+    "freethreading_compatible": True,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
+}
+JOBS = min(os.cpu_count() or 1, 32)  # there are fewer modules than that, and Windows limits a pool of processes
 
 
 def target_platform() -> str:
     if sys.platform == "darwin":
         # A universal Python would otherwise compile every module for both processors.
-        return os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}").strip()
+        flags = os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}").strip()
+        if flags.count("-arch") != 1:
+            sys.exit(f"ARCHFLAGS is {flags!r}, but Kestrel is built for one processor: '-arch arm64' or '-arch x86_64'")
+        return flags
     return sysconfig.get_platform()
 
 
@@ -71,7 +86,14 @@ def extension(source: Path) -> Extension:
 class BuildExtensions(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.parallel = self.parallel or os.cpu_count()
+        self.parallel = self.parallel or JOBS
+
+    def build_extensions(self) -> None:
+        """Cython runs here and not at the top level, so that an sdist and the metadata do not wait for it."""
+        made = cythonize(self.extensions, build_dir="build/cython", nthreads=JOBS, compiler_directives=DIRECTIVES)
+        for ext, translated in zip(self.extensions, made, strict=True):
+            ext.sources, ext.include_dirs, ext.depends = translated.sources, translated.include_dirs, translated.depends
+        super().build_extensions()
 
     def flags(self, module: str) -> list[str]:
         _, _, gnu, msvc = INSTRUCTION_SETS.get(module, ((), [], [], []))
@@ -86,28 +108,13 @@ class BuildExtensions(build_ext):
         super().build_extension(ext)
 
 
-target = target_platform()
-sources = [
-    source
-    for source in sorted(Path("kestrel").rglob("*.pyx"), reverse=True)  # the slow kernel modules start first
-    if source.stem not in INSTRUCTION_SETS or target.endswith(INSTRUCTION_SETS[source.stem][0])
-]
-
-setup(
-    cmdclass={"build_ext": BuildExtensions},
-    ext_modules=cythonize(
-        [extension(source) for source in sources],
-        build_dir="build/cython",
-        compiler_directives={
-            "language_level": 3,
-            "boundscheck": CHECKED,
-            "wraparound": False,
-            "cdivision": True,
-            "binding": False,  # methods are plain C descriptors, the cheapest kind to call
-            "auto_pickle": False,
-            "freethreading_compatible": True,
-            "embedsignature": True,
-            "embedsignature.format": "clinic",
-        },
-    ),
-)
+if __name__ == "__main__":  # Cython's worker processes import this file
+    target = target_platform()
+    setup(
+        cmdclass={"build_ext": BuildExtensions},
+        ext_modules=[
+            extension(source)
+            for source in sorted(Path("kestrel").rglob("*.pyx"), reverse=True)  # the slow kernel modules start first
+            if source.stem not in INSTRUCTION_SETS or target.endswith(INSTRUCTION_SETS[source.stem][0])
+        ],
+    )
