@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Sourced by the scripts in this folder.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
