@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from kestrel.text import printable, table
+
 
 class LayerError(NamedTuple):
     """Each error is the root mean square of a difference from the float network, over that of the float value."""
@@ -27,23 +29,15 @@ class Report(NamedTuple):
         return max(self.layers, key=lambda layer: layer.alone or 0).name
 
     def __str__(self) -> str:
-        share = self.bytes_after / self.bytes_before
-        width = max(len("Layer"), *(len(layer.name) for layer in self.layers))
-        return "\n".join(
-            [
-                f"Size: {self.bytes_before:,} -> {self.bytes_after:,} bytes ({share:.0%})",
-                f"Output error: {self.error:.2%} on {self.samples - self.outliers:,} samples"
-                + (
-                    f", and {self.outlier_error:.2%} on {self.outliers:,} outliers, which saturate"
-                    if self.outliers
-                    else ""
-                ),
-                f"{'Layer':{width}}  Error here  At the output, alone",
-                *(
-                    f"{name:{width}}  {error:10.2%}  {'' if alone is None else format(alone, '20.2%')}"
-                    for name, error, alone in self.layers
-                ),
-                f"Loses most: {self.worst}",
-                *[f"Left in float: {', '.join(self.float_layers)}"] * bool(self.float_layers),
-            ]
+        rows = [[name, f"{error:.2%}", "" if alone is None else f"{alone:.2%}"] for name, error, alone in self.layers]
+        outliers = (
+            f", and {self.outlier_error:.2%} on {self.outliers:,} outliers, which saturate" if self.outliers else ""
         )
+        lines = [
+            f"Size: {self.bytes_before:,} -> {self.bytes_after:,} bytes ({self.bytes_after / self.bytes_before:.0%})",
+            f"Output error: {self.error:.2%} on {self.samples - self.outliers:,} samples{outliers}",
+            *table([["Layer", "Error here", "At the output, alone"], *rows], left=1),
+            f"Loses most: {self.worst}",
+            *[f"Left in float: {', '.join(self.float_layers)}"] * bool(self.float_layers),
+        ]
+        return "\n".join(map(printable, lines))
