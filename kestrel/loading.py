@@ -9,7 +9,7 @@ from kestrel.graph import file
 from kestrel.network import Network
 
 
-def _format_of(path: str | os.PathLike[str]) -> str:
+def format_of(path: str | os.PathLike[str]) -> str:
     """Safetensors starts with a 64-bit length. TFLite has its mark in bytes 4 to 7; ONNX starts with a field's tag."""
     with open(path, "rb") as opened:
         start = opened.read(9)
@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str], *, dims: Mapping[str, int] | None = None)
     (1,)
     """
     try:
-        kind = _format_of(path)
+        kind = format_of(path)
         if kind == "onnx":
             from kestrel.interop.onnx import importer, reader
 

@@ -26,7 +26,8 @@ LAYERS = [
     {"cuda"},
     {PYTHON_API},
     {"interop", "loading", "datasets", "quantization", "export"},
-    {"cli", "estimators"},
+    {"estimators"},
+    {"cli"},
     {"__init__", "__main__"},
 ]
 IMPORT = re.compile(r"^\s*(?:from kestrel c?import ([\w, ]+|\([^)]*\))|(?:from|c?import) kestrel\.(\w+))", re.MULTILINE)
@@ -91,7 +92,11 @@ def prompts_in(source):
     return len(re.findall(r"^\s*>>> ", source.read_text(encoding="utf-8"), re.MULTILINE))
 
 
-@pytest.mark.parametrize("source", [path for path in SOURCES if prompts_in(path)], ids=module_name)
+# The modules in cuda/ import PyTorch and Triton, and their examples would need a GPU.
+WITH_EXAMPLES = [path for path in SOURCES if prompts_in(path) and not path.is_relative_to(PACKAGE / "cuda")]
+
+
+@pytest.mark.parametrize("source", WITH_EXAMPLES, ids=module_name)
 def test_docstring_examples_give_what_they_show(source, request, tmp_path, monkeypatch):
     name = module_name(source)
     for needed in EXAMPLES_NEED.get(".".join(name.split(".")[:2]), []):
