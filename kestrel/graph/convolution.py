@@ -177,8 +177,8 @@ def pool(
     for size, (before, after), taps, span, step, gap in axes:
         last = (before + size + after - span + (step - 1) * ceil_mode) // step
         last -= ceil_mode and last * step >= before + size
-        margins.append((before, max(after, last * step + span - before - size)))
-        low, high = (0, before + size + after) if count_padding else (before, before + size)
+        margins.append((before, max(last * step + span - before - size, 0)))  # any more would make more windows
+        low, high = (0, before + size + after) if count_padding and average else (before, before + size)
         starts = np.arange(last + 1) * step
         counted = np.minimum(taps, -((starts - high) // gap)) - np.maximum(0, -((starts - low) // gap))
         if last < 0 or counted.min() <= 0:

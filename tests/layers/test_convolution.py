@@ -185,6 +185,18 @@ def test_the_padding_of_a_max_pool_loses_to_minus_infinity(isa):
     assert found.ravel().tolist() == [-np.inf, -np.inf, 2, 2]
 
 
+@pytest.mark.parametrize(("layer", "wanted"), [(ks.MaxPool1D, [2, 3]), (ks.AveragePool1D, [1.5, 3])])
+def test_ceil_mode_drops_a_last_window_that_lies_in_the_padding(layer, wanted):
+    x = ks.Input((3, 1))
+    net = ks.Network.from_graph(x, layer(2, 2, [(0, 3)], ceil_mode=True)(x))
+    assert net.predict([[1], [2], [3]]).ravel().tolist() == wanted
+
+
+def test_a_max_pool_refuses_a_window_of_padding_even_if_padding_counts():
+    with pytest.raises(ValueError, match="would hold no data"):
+        ks.MaxPool1D(2, padding=2, count_padding=True)(ks.Input((4, 1)))
+
+
 def test_batch_norm_is_folded_into_the_weights_for_inference():
     plan = normalised()._model.plan
     forward = plan.steps[plan.prepare_end :]
