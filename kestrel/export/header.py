@@ -9,7 +9,7 @@ import numpy as np
 from kestrel.core.forward import Executor
 from kestrel.export import interface, self_test
 from kestrel.export.entries import Entries
-from kestrel.export.kernels import PRELUDE
+from kestrel.export.kernels import FLOAT_PRELUDE, PRELUDE
 from kestrel.export.lowering import TARGET
 from kestrel.export.source import Source, c_type, function
 from kestrel.export.steps import StepPrinter
@@ -26,9 +26,13 @@ def _unless(macro: str, text: str) -> str:
     return f"#ifndef @{macro}\n{text}#endif\n"
 
 
+def _each_of(count: int) -> str:
+    return f"for (ptrdiff_t i = 0; i < {count}; i++)"
+
+
 def _copy(to: str, source: str, count: int) -> list[str]:
     """Between the C expressions for element i."""
-    return [f"for (ptrdiff_t i = 0; i < {count}; i++)", f"    {to} = {source};"]
+    return [_each_of(count), f"    {to} = {source};"]
 
 
 class Header:
@@ -109,10 +113,15 @@ class Header:
         plan, listed = self._entries.train_step(objective), [*self._inputs, *self._targets]
         calls = self._calls(plan, [*(each.identifier for each in listed), "&rate", "&cost"])
         gradients, updates = calls[: plan.backward_end], calls[plan.backward_end :]
+        # A saturated activation gives an infinite input a finite cost, but not a finite gradient.
+        guards = ["if (!isfinite(rate))", "    return NAN;"]
+        for each in listed:
+            guards += [_each_of(each.size), f"    if (!isfinite({each.identifier}[i]))", "        return NAN;"]
+        update = ["if (!isfinite(cost))", "    return cost;", *updates, "return cost;"]
         self._define(
             "One step of SGD on one row. Returns the cost before it; if that is not finite, the weights are kept.",
             f"float $train_step({', '.join(each.declared() for each in listed)}, float rate, void *arena)",
-            ["float cost;", *gradients, "if (!isfinite(cost))", "    return cost;", *updates, "return cost;"],
+            ["float cost;", *guards, *gradients, *update],
         )
 
     def _self_test(self) -> str:
@@ -158,7 +167,7 @@ class Header:
         self._predict()
         if self._objective:
             self._train_step(self._objective)
-        parts.append(self._float_only("#include <math.h>\n\n" + source.take()))
+        parts.append(self._float_only(FLOAT_PRELUDE + source.take()))
         flash_bytes = source.flash_bytes
         parts.append(_unless("NO_SELF_TEST", self._self_test()))
 

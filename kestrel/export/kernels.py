@@ -70,6 +70,16 @@ PRELUDE = """\
 """
 
 
+FLOAT_PRELUDE = """\
+#if defined(__FAST_MATH__) || defined(_M_FP_FAST) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "Fast maths loses NaNs and changes roundings. Compile the file that defines @IMPLEMENTATION with -fno-fast-math."
+#endif
+
+#include <math.h>
+
+"""
+
+
 def _tile_macro() -> str:
     """SXTB16 takes a word's bytes 0 and 2, and then 1 and 3, and those must meet neighbouring elements of a patch."""
     names = [[f"{column}{k}" for k in range(TILE_DEPTH)] for column in "abcd"[:TILE_COLUMNS]]

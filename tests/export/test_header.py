@@ -112,3 +112,13 @@ def test_what_cannot_be_exported_or_trained_is_named(integer_cnn, tmp_path):
         ks.export_c("model.onnx", tmp_path / "model.h")
     with pytest.raises(ValueError, match="no weights to train"):
         ks.export_c(integer_cnn, tmp_path / "model.h", trainable=True)
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only"])
+def test_fast_maths_is_refused_unless_the_floating_point_is_left_out(flag, tool, tmp_path):
+    ks.export_c(ks.quantize(ks.Network([2, 3], seed=0), [[0, 1], [1, -1]]), tmp_path / "model.h")
+    command = ["gcc", "-fsyntax-only", flag, "-xc", tmp_path / "model.h"]
+    tool(*command)
+    tool(*command, "-DMODEL_IMPLEMENTATION", "-DMODEL_NO_FLOAT")
+    tool(*command, "-DMODEL_IMPLEMENTATION", "-fno-fast-math")
+    assert b"-fno-fast-math" in subprocess.run([*command, "-DMODEL_IMPLEMENTATION"], capture_output=True).stderr
