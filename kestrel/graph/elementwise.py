@@ -57,6 +57,12 @@ def where(condition: Node, positive: Operand, otherwise: Operand) -> Node:
     return keep(positive, condition) + drop(otherwise, condition)
 
 
+def tanh_gelu(x: Node) -> Node:
+    """The approximation of GELU that other systems offer."""
+    scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+    return x * (x * (x * x * (0.044715 * scale) + scale)).apply("sigmoid")
+
+
 def _silu_gradient(g: Node, y: Node, x: Node) -> Node:
     s = x.apply("sigmoid")
     return g * (s + y * (1 - s))

@@ -17,7 +17,8 @@ import numpy as np
 from kestrel.atomic import write_atomically
 from kestrel.errors import FormatError
 from kestrel.graph import shapes
-from kestrel.graph.model import MAX_NODES, MAX_ROW_ELEMENTS, Graph
+from kestrel.graph.damage import DAMAGE, cause
+from kestrel.graph.model import MAX_NODES, Graph
 from kestrel.graph.node import OPS, Array, Node, apply
 from kestrel.graph.shapes import Batch
 
@@ -59,11 +60,10 @@ def _checksum(contents: Contents) -> str:
 
 def _check_size(description: Mapping[str, Any]) -> None:
     """Saving checks this too, so that what is saved can be loaded."""
-    nodes, labels = description["nodes"], description["classes"]
+    nodes = description["nodes"]
     for what, count, limit in (
         ("nodes", len(nodes), MAX_NODES),
         ("edges", sum(len(node["inputs"]) for node in nodes), MAX_EDGES),
-        ("characters of labels", len(labels) * max(map(len, map(str, labels)), default=0), MAX_ROW_ELEMENTS // 4),
     ):
         if count > limit:
             raise FormatError(f"the graph has {count:,} {what}, and a file's limit is {limit:,}")
@@ -129,9 +129,8 @@ def inconsistency(where: str) -> Iterator[None]:
         yield
     except FormatError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise FormatError(f"{where} is inconsistent: {cause:.300}") from error
+    except DAMAGE as error:
+        raise FormatError(f"{where} is inconsistent: {cause(error)}") from error
 
 
 def _numbered(nodes: Sequence[Node], number: Any) -> Node:

@@ -1,6 +1,6 @@
 """A whole model: named inputs, outputs and parameters, and the limits on its size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 
 from kestrel.core.program import MAX_PORTS
 from kestrel.graph import shapes
@@ -11,7 +11,13 @@ from kestrel.graph.shapes import Batch
 MAX_NODES = 20_000  # a dense layer takes five
 MAX_ELEMENTS = 2**31 - 1  # in a parameter or constant
 MAX_ROW_ELEMENTS = 2**28  # in all the other values together, for one row
+MAX_LABEL_CHARACTERS = 2**26  # an array of strings gives each one the room of the longest
 LABEL_TYPES: tuple[set[type], ...] = (set(), {bool}, {int}, {float}, {str})
+
+
+def check_label_size(labels: Sequence[Sized]) -> None:
+    if (size := len(labels) * max(map(len, labels), default=0)) > MAX_LABEL_CHARACTERS:
+        raise ValueError(f"the labels take {size:,} characters as an array, and the limit is {MAX_LABEL_CHARACTERS:,}")
 
 
 def mixes_rows(node: Node) -> bool:
@@ -39,6 +45,7 @@ class Graph:
         self.classes, self.labelled = list(classes), list(labelled)
         if len(set(self.classes)) != len(self.classes) or {*map(type, self.classes)} not in LABEL_TYPES:
             raise ValueError("class labels must be distinct, and all integers, all floats or all strings")
+        check_label_size(list(map(str, self.classes)))
         if any(not self.classes or outputs[name].dtype != "int32" for name in self.labelled):
             raise ValueError("a labelled output needs class labels, and must hold int32 indices")
         self.inputs, self.outputs, self.parameters = dict(inputs), dict(outputs), dict(parameters)
@@ -68,6 +75,13 @@ class Graph:
         row_elements = sum(shapes.size(node.shape) for node in self.nodes if node.op not in ("parameter", "constant"))
         if row_elements > MAX_ROW_ELEMENTS:
             raise ValueError(f"one row takes {row_elements:,} values, and the limit is {MAX_ROW_ELEMENTS:,}")
+        tables = [table for node in self.nodes if node.op in OPS and OPS[node.op].tables for table in node.inputs[1:]]
+        copied = sum(shapes.size(x.shape) for x in tables) - sum(shapes.size(x.shape) for x in set(tables))
+        if copied > MAX_ROW_ELEMENTS:  # each layer packs its own
+            raise ValueError(f"integer layers share {copied:,} weights, and the limit is {MAX_ROW_ELEMENTS:,}")
+        for node in self.nodes:
+            if node.op in OPS and OPS[node.op].tables:
+                check_tables(node)
 
     @property
     def layers(self) -> dict[str, list[str]]:
@@ -109,8 +123,6 @@ class Graph:
             )
         if node.batch_axis is not None and (node.op == "parameter" or not self.batched):
             raise ValueError(f"{node} has a batch axis that comes from no input")
-        if node.op in OPS and OPS[node.op].tables:
-            check_tables(node)
         if node.op == "max_pool" and node.dtype not in ("float32", "uint8"):
             raise ValueError(f"max_pool takes float32 or uint8, got {node.dtype}")
         if node.op in OPS and OPS[node.op].internal:

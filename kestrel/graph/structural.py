@@ -252,21 +252,29 @@ def pad(x: Node, margins: Sequence[tuple[int, int]], mode: str = "constant", val
         raise ValueError(f"padding {x.shape} to {shape} makes more than {MAX_PADDED:,} elements")
     for axis, pair in enumerate(margins):
         if any(pair):
-            x = take(x, np.pad(np.arange(_fixed_dim(x.shape, axis)), pair, cast(Any, mode)).tolist(), axis)
+            x = take(x, runs_of(np.pad(np.arange(_fixed_dim(x.shape, axis)), pair, cast(Any, mode)).tolist()), axis)
     return x
 
 
-def take(x: Node, indices: Sequence[int], axis: int) -> Node:
-    """The entries at these indices, from 0 up. Each evenly spaced run of them is one slice."""
-    parts, first = [], 0
+def runs_of(indices: Sequence[int]) -> list[tuple[int, int, int]]:
+    """The start, count and step of each evenly spaced run. The step of a repeated index is 0."""
+    runs, first = [], 0
     while first < len(indices):
         step = indices[first + 1] - indices[first] if first + 1 < len(indices) else 1
         end = first + 1
         while end < len(indices) and indices[end] - indices[end - 1] == step:
             end += 1
-        part = x.apply("slice", axis=axis, start=indices[first], count=end - first if step else 1, step=step or 1)
-        parts.append(part.broadcast_to(shapes.replaced(x.shape, axis, end - first)))
+        runs.append((indices[first], end - first, step))
         first = end
+    return runs or [(0, 0, 1)]
+
+
+def take(x: Node, runs: Sequence[tuple[int, int, int]], axis: int) -> Node:
+    """The entries at these runs of indices, from 0 up. Each run is one slice."""
+    parts = []
+    for start, count, step in runs:
+        part = x.apply("slice", axis=axis, start=start, count=count if step else 1, step=step or 1)
+        parts.append(part.broadcast_to(shapes.replaced(x.shape, axis, count)))
     return parts[0] if len(parts) == 1 else apply("concatenate", *parts, axis=axis)
 
 

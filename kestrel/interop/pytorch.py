@@ -137,11 +137,12 @@ def from_torch(module: Any, example_input: Any) -> Network:
     import torch
 
     from kestrel.interop.onnx.importer import import_model
+    from kestrel.interop.onnx.recurrent import PROJECTION
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch takes a torch.nn.Module, got {type(module).__name__}")
     if any(isinstance(each, torch.nn.LSTM) and each.proj_size for each in module.modules()):
-        raise FormatError("nn.LSTM with proj_size is not supported, since ONNX's LSTM has no projection")
+        raise FormatError(PROJECTION)
     # Hooks such as weight_norm's leave computed tensors as attributes, which PyTorch copies only once detached.
     held = [x for each in module.modules() for x in vars(each).values() if isinstance(x, torch.Tensor)]
     module = copy.deepcopy(module, {id(x): x.detach().clone() for x in held if not x.is_leaf})

@@ -1,7 +1,7 @@
 """Finds the single ops that exporters spell out as several, and drops those that do nothing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 from kestrel.graph import passes
 from kestrel.graph.node import Node, apply
@@ -80,6 +80,33 @@ def _minimum(node: Node) -> Node:
     return next((a.inputs[0].apply("relu6") for a, b in pairs if scalar(b) == 6), node)
 
 
+def _log(node: Node) -> Node:
+    """What the logarithm is taken of would underflow, overflow or round to 1, where the single op is accurate."""
+    source = passes.source_of(node.inputs[0])
+    if source.op == "softmax":
+        logged = source.inputs[0].apply("log_softmax")
+    elif source.op == "sigmoid":
+        logged = -(-source.inputs[0]).apply("softplus")
+    elif p := _complemented(source):
+        logged = -p.inputs[0].apply("softplus")
+    elif source.op == "add" and (found := [a for a, b in _both_ways(source) if a.op == "exp" and scalar(b) == 1]):
+        logged = found[0].inputs[0].apply("softplus")
+    else:
+        return node
+    return passes.rewrite(node.inputs, lambda view, _: view, {source: logged.broadcast_to(source.shape)})[0]
+
+
+def _log1p(node: Node) -> Node:
+    (x,) = node.inputs
+    return x.inputs[0].apply("softplus") if x.op == "exp" else node
+
+
+def _complemented(node: Node) -> Node | None:
+    """p, if the node is 1 - p and p is a sigmoid."""
+    found = node.op == "subtract" and scalar(node.inputs[0]) == 1 and node.inputs[1].op == "sigmoid"
+    return node.inputs[1] if found else None
+
+
 def two_classes(logit: Node) -> Node:
     """(1 - p, p) for p = sigmoid(logit), as a softmax, which cross-entropy can train."""
     zeros = Node.constant(0).broadcast_to(logit.shape)
@@ -89,8 +116,7 @@ def two_classes(logit: Node) -> Node:
 def _concatenate(node: Node) -> Node:
     if len(node.inputs) == 2 and node.shape[-1] == 2:
         rest, p = node.inputs
-        complements = rest.op == "subtract" and scalar(rest.inputs[0]) == 1 and rest.inputs[1] is p
-        if complements and p.op == "sigmoid" and p.shape[-1] == 1:
+        if _complemented(rest) is p and p.shape[-1] == 1:
             return two_classes(p.inputs[0])
     return node
 
@@ -112,11 +138,14 @@ RULES = {
     "add": _add,
     "divide": _divide,
     "minimum": _minimum,
+    "log": _log,
+    "log1p": _log1p,
     "concatenate": _concatenate,
     "reshape": _reshape,
     "transpose": _transpose,
 }
 
 
-def simplify(roots: Sequence[Node]) -> list[Node]:
-    return passes.rewrite(roots, lambda node, _: RULES[node.op](node) if node.op in RULES else node)
+def simplify(outputs: Mapping[str, Node]) -> dict[str, Node]:
+    roots = passes.rewrite(list(outputs.values()), lambda node, _: RULES[node.op](node) if node.op in RULES else node)
+    return dict(zip(outputs, roots, strict=True))

@@ -1,7 +1,6 @@
 """Rules for elementwise ops. Exact arithmetic on constants, which are often shapes, folds in NumPy."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -209,11 +208,7 @@ def _swish(b: Builder, x: Value, *, alpha: float = 1.0) -> Node:
 
 @rule("Gelu", approximate=("none", "tanh"))
 def _gelu(b: Builder, x: Value, *, approximate: str = "none") -> Node:
-    node = b.node(x)
-    if approximate == "none":
-        return node.apply("gelu")
-    scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-    return node * (node * (node * node * (0.044715 * scale) + scale)).apply("sigmoid")
+    return b.node(x).apply("gelu") if approximate == "none" else elementwise.tanh_gelu(b.node(x))
 
 
 @rule("Clip")

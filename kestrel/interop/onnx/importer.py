@@ -11,6 +11,7 @@ import numpy as np
 
 from kestrel.errors import FormatError
 from kestrel.graph import shapes
+from kestrel.graph.damage import DAMAGE, cause, refusal
 from kestrel.graph.integer_layers import with_integer_ops
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Node
@@ -19,16 +20,12 @@ from kestrel.interop.batching import Lift, with_batch, with_batch_for_one
 from kestrel.interop.onnx import quantized, table
 from kestrel.interop.onnx.arithmetic import flags_as_integers
 from kestrel.interop.onnx.builder import MAX_LISTED, Builder, Labels, Value
-from kestrel.interop.onnx.reader import CLASSES_KEY, DAMAGE, Body, Call, Source, dims_advice
+from kestrel.interop.onnx.reader import CLASSES_KEY, Body, Call, Source, dims_advice
 from kestrel.interop.simplify import simplify
 from kestrel.model import Model
 from kestrel.network import Network
 
 REARRANGING = ("Reshape ", "Squeeze ", "Gather ")  # how a file for one row drops its batch axis for a while
-
-
-def _refusal(problems: list[str]) -> FormatError:
-    return FormatError("it cannot be imported:" + "".join(f"\n  {problem}" for problem in problems))
 
 
 def only_rearranges(error: FormatError) -> bool:
@@ -40,6 +37,10 @@ def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Valu
     attributes = {name: value for name, value in call.attributes.items() if name in rule.attributes}
     if call.op != "DequantizeLinear" and any(isinstance(x, Node) and x in b.level_types for x in inputs):
         raise ValueError(f"it takes quantized values; {quantized.ADVICE}")
+    arrays = [x for x in inputs if isinstance(x, np.ndarray)]
+    on_constants = len(arrays) == sum(x is not None for x in inputs)
+    if on_constants and call.op not in ("Identity", "If") and any(x.dtype.kind == "U" for x in arrays):
+        raise ValueError("it computes with strings, which are supported only as class labels")
     b.output_count = len(call.outputs)
     with np.errstate(all="ignore"):
         result = rule.lower(b, *inputs, **attributes)
@@ -50,7 +51,7 @@ def _lower_call(b: Builder, call: Call, inputs: list[Value | None]) -> list[Valu
         raise ValueError(f"it has {b.output_count} outputs, and {len(results)} are supported")
     if any(isinstance(x, np.ndarray) and x.dtype == object and x.size > MAX_LISTED for x in results):
         raise ValueError(f"it makes a shape that is longer than the limit of {MAX_LISTED:,}")
-    if not all(value is None or isinstance(value, np.ndarray) for value in inputs):
+    if not on_constants:
         return results
     return [b.folded(value) if isinstance(value, Node) else value for value in results]
 
@@ -93,7 +94,7 @@ def _lower_calls(b: Builder, body: Body, values: dict[str, Value], refused: set[
                 values.update(zip(call.outputs, results, strict=False))
                 continue
             except DAMAGE as error:
-                found = [f"{error!s:.300}"]
+                found = [cause(error)]
         problems += [f"{call}: {problem}" for problem in found]
         refused.update(filter(None, call.outputs))
     return problems
@@ -122,12 +123,12 @@ def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, 
             try:
                 outputs[name] = _output(b, values[name], name in source.boolean_outputs)
             except DAMAGE as error:
-                problems.append(f"output {name!r:.80}: {error if name in values else 'no node makes it'}")
+                problems.append(f"output {name!r:.80}: {cause(error) if name in values else 'no node makes it'}")
         if problems:
-            raise _refusal(problems)
+            raise refusal(problems)
         if lift:
             inputs, outputs = lift(inputs, outputs)
-        outputs = dict(zip(outputs, simplify(list(outputs.values())), strict=True))
+        outputs = simplify(outputs)
         parameters = b.named_parameters(list(outputs.values()))
         labelled = [name for name in outputs if isinstance(values[name], Labels)]
         classes = b.classes or json.loads(source.metadata.get(CLASSES_KEY, "[]"))
@@ -135,8 +136,8 @@ def _network(source: Source, given: Mapping[str, Shape], one_row: bool = False, 
         return Network._of(Model(*with_integer_ops(graph, [b.parameters[node][2] for node in parameters.values()])))
     except FormatError:
         raise
-    except (*DAMAGE, RecursionError) as error:
-        raise _refusal([f"{error!s:.400}"]) from error
+    except DAMAGE as error:
+        raise refusal([cause(error)]) from error
 
 
 def _batch_for_one(shape: Shape, start: int) -> Shape:

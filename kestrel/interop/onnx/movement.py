@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kestrel.graph import passes, shapes
+from kestrel.graph import passes, shapes, structural
 from kestrel.graph.node import Array, Node, apply
 from kestrel.graph.shapes import Batch, Shape
 from kestrel.interop.onnx.builder import (
@@ -237,7 +237,7 @@ def _split_to_sequence(b: Builder, x: Value, given: Value | None = None, *, axis
     axis = shapes.checked_axis(axis, x.shape)
     length, sizes = _fixed_length(x, axis), [1] if given is None else integers(given, "split")
     if given is None or not given.shape:
-        b.spend(length // sizes[0])
+        b.spend(length // sizes[0], NODE_ELEMENTS)
         sizes = [min(sizes[0], length - start) for start in range(0, length, sizes[0])]
     pieces = _pieces(b, x, axis, sizes)
     return Parts([_squeeze(b, piece, axes=[axis]) for piece in pieces] if given is None and not keepdims else pieces)
@@ -280,18 +280,6 @@ def _slice(
     return x
 
 
-def _runs(indices: list[int]) -> list[range]:
-    """The indices as few evenly spaced runs."""
-    runs: list[range] = []
-    for index in indices:
-        last = runs[-1] if runs else None
-        if last and (step := index - last[-1]) and (len(last) == 1 or step == last.step):
-            runs[-1] = range(last.start, index + step, step)
-        else:
-            runs.append(range(index, index + 1))
-    return runs
-
-
 def _looked_up(table: Value, indices: Node) -> Labels:
     if not isinstance(table, np.ndarray) or table.ndim != 1 or table.dtype == object or indices.dtype != "int32":
         raise ValueError("its indices come at run time, which is supported only for looking up class labels")
@@ -314,10 +302,9 @@ def _gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
         b.spend(shapes.size(shape))
         return settled(x.take(chosen, axis))
     b.spend(chosen.size, 16)  # as Python's integers
-    runs = _runs((chosen.ravel() % length).tolist()) or [range(0)]
+    runs = structural.runs_of((chosen.ravel() % length).tolist())
     b.spend(len(runs), NODE_ELEMENTS)
-    parts = [b.node(x).apply("slice", axis=axis, start=run.start, count=len(run), step=run.step) for run in runs]
-    return reshaped(b, _concat(b, *parts, axis=axis), shape)
+    return reshaped(b, structural.take(b.node(x), runs, axis), shape)
 
 
 @rule("GatherND", note="constant indices")

@@ -13,15 +13,14 @@ from onnx import AttributeProto, TensorProto
 
 from kestrel import checks
 from kestrel.errors import FormatError
-from kestrel.graph.model import MAX_NODES
+from kestrel.graph.damage import DAMAGE, cause
+from kestrel.graph.model import MAX_NODES, check_label_size
 from kestrel.graph.node import Array
 from kestrel.graph.shapes import BATCH, Shape
 
 OLDEST_OPSET = 7  # the first with NumPy's broadcasting
 MAX_FILE_BYTES = 2**31 - 1  # Protocol Buffers' own limit; side files together have it too
 CLASSES_KEY = "kestrel.classes"  # metadata that holds class labels, as JSON
-# What a senseless model makes the code that reads it raise
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class Call(NamedTuple):
@@ -110,9 +109,10 @@ class Source:
         if tensor.data_location == TensorProto.EXTERNAL:
             self._check_side_file(tensor)
         try:
+            check_label_size(tensor.string_data)
             array = onnx.numpy_helper.to_array(tensor, os.fspath(self._folder or ""))
         except (*DAMAGE, onnx.checker.ValidationError) as error:
-            raise FormatError(f"its tensor {tensor.name!r:.80} is damaged or truncated: {error!s:.300}") from error
+            raise FormatError(f"its tensor {tensor.name!r:.80} is damaged or truncated: {cause(error)}") from error
         self.elements += array.size
         return array.astype(np.str_) if tensor.data_type == TensorProto.STRING else array
 
@@ -185,4 +185,4 @@ def read(path: str | os.PathLike[str]) -> Source:
     except FormatError:
         raise
     except (DecodeError, *DAMAGE) as error:
-        raise FormatError(f"it is damaged or truncated, or is not ONNX: {error!s:.300}") from error
+        raise FormatError(f"it is damaged or truncated, or is not ONNX: {cause(error)}") from error

@@ -12,6 +12,7 @@ from kestrel.interop.onnx.builder import NODE_ELEMENTS, Builder, Value, constant
 
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # whether each run is reversed
 NOTE = "the default activations; no `clip`; every sequence has the full length"
+PROJECTION = "nn.LSTM with proj_size is not supported, since ONNX's LSTM has no projection"
 
 
 def _joined(parts: Sequence[Node], axis: int) -> Node:
@@ -103,6 +104,8 @@ def _lstm(
 ) -> list[Node]:
     if peepholes is not None and (not isinstance(peepholes, np.ndarray) or peepholes.any()):
         raise ValueError("peepholes are not supported")
+    if h is not None and c is not None and shapes.size(h.shape[-1:]) < shapes.size(c.shape[-1:]):
+        raise ValueError(f"its h is narrower than its c: {PROJECTION}")
     layer, runs = _Layer(b, "lstm", 4, x, (weight, carried, bias), direction, layout), []
     layer.check(hidden_size, activations, ["Sigmoid", "Tanh", "Tanh"], lengths)
     for run in range(len(layer.reversals)):

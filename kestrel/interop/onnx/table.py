@@ -7,6 +7,15 @@ from kestrel.interop.onnx.reader import Call
 # Importing the modules fills the table.
 __all__ = ["RULES", "arithmetic", "dense", "markdown", "movement", "quantized", "recurrent", "unsupported", "windows"]
 
+# Attributes that are true or false. Runtimes disagree on what any other number means.
+FLAGS = dict.fromkeys(
+    (
+        *("allowzero", "ceil_mode", "count_include_pad", "fmod", "keepdims", "linear_before_reset"),
+        *("noop_with_empty_axes", "select_last_index", "transA", "transB"),
+    ),
+    (0, 1),
+)
+
 
 def unsupported(call: Call) -> list[str]:
     """What is wrong with a node, as far as its op and attributes show."""
@@ -14,10 +23,11 @@ def unsupported(call: Call) -> list[str]:
         other_form = any(word in call.op for word in quantized.OTHER_FORMS)
         return ["the op is not supported" + f"; {quantized.ADVICE}" * other_form]
     rule = RULES[call.op]
+    only = {name: FLAGS[name] for name in rule.attributes if name in FLAGS} | dict(rule.only)
     return [
-        f"{name}={value!r:.40} is not supported" if name in rule.only else f"the attribute {name} is not supported"
+        f"{name}={value!r:.40} is not supported" if name in only else f"the attribute {name} is not supported"
         for name, value in call.attributes.items()
-        if (value not in rule.only[name] if name in rule.only else name not in rule.attributes)
+        if (value not in only[name] if name in only else name not in rule.attributes)
     ]
 
 

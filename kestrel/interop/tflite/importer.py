@@ -7,12 +7,14 @@ import numpy as np
 
 from kestrel.errors import FormatError
 from kestrel.graph import shapes
+from kestrel.graph.damage import DAMAGE, cause, refusal
 from kestrel.graph.integer_fusion import Scale, mark
 from kestrel.graph.integer_layers import with_integer_ops
 from kestrel.graph.model import MAX_ROW_ELEMENTS, Graph
 from kestrel.graph.node import Node
 from kestrel.graph.shapes import BATCH
-from kestrel.interop.tflite.reader import DAMAGE, Call, Source, Tensor
+from kestrel.interop.simplify import simplify
+from kestrel.interop.tflite.reader import Call, Source, Tensor
 from kestrel.interop.tflite.rules import RULES, Layers, Site, Value, activated, as_node
 from kestrel.model import Model
 from kestrel.network import Network
@@ -53,6 +55,7 @@ class _Lowering:
         self.values: dict[int, Value] = {}
         self.problems: dict[str, None] = {}
         self._refused: set[int] = set()
+        self._room = source.most_elements
 
     def value(self, index: int) -> Value:
         tensor = self.tensors[index]
@@ -77,16 +80,19 @@ class _Lowering:
             try:
                 self.values.update(zip(call.outputs, self._results(call), strict=True))
             except DAMAGE as error:
-                self.refuse(f"{call.op} {self.tensors[call.outputs[0]].name!r:.80}: {error!s:.300}", call.outputs)
+                self.refuse(f"{call.op} {self.tensors[call.outputs[0]].name!r:.80}: {cause(error)}", call.outputs)
 
     def _results(self, call: Call) -> Sequence[Value]:
         if any(index in self.values for index in call.outputs):
             raise ValueError("its output is made twice")
         inputs = [None if index == -1 else self.value(index) for index in call.inputs]
+        self._room -= sum(x.size for x in inputs if isinstance(x, np.ndarray))  # each use is a copy
+        if self._room < 0:
+            raise ValueError("its constants are used so often that their copies would pass the limit")
         if call.op == "DEQUANTIZE" and isinstance(inputs[0], np.ndarray):  # weights that are stored small
             return [inputs[0]]
         tensors = [self.tensors[index] for index in call.outputs]
-        made = RULES[call.op](Site(call.options, tensors[0].shape, self.layers), *inputs)
+        made = RULES[call.op](Site(call.options, tensors[0], self.layers), *inputs)
         pairs = zip(made if isinstance(made, list) else [made], tensors, strict=True)
         return [_as_stored(activated(x, call.options), tensor) for x, tensor in pairs]
 
@@ -98,17 +104,17 @@ def _network(source: Source, batched: bool) -> Network:
             inputs[name] = _input(source.tensors[index], batched)
             lowering.values[index] = _as_stored(inputs[name], source.tensors[index])
         except DAMAGE as error:
-            lowering.refuse(f"input {error!s:.300}", [index])
+            lowering.refuse(f"input {cause(error)}", [index])
     for call in source.calls:
         lowering.lower(call)
+    if lowering.problems:
+        raise refusal(lowering.problems)
     try:
-        if lowering.problems:
-            raise ValueError("\n  ".join(lowering.problems))
         outputs = {name: as_node(lowering.value(i)) for name, i in _named(source, source.outputs, "output").items()}
-        graph = Graph(inputs, outputs, lowering.layers.parameters)
+        graph = Graph(inputs, simplify(outputs), lowering.layers.parameters)
         return Network._of(Model(*with_integer_ops(graph, lowering.layers.arrays)))
     except DAMAGE as error:
-        raise FormatError(f"it cannot be imported:\n  {error}") from error
+        raise refusal([cause(error)]) from error
 
 
 def import_model(source: Source) -> Network:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +11,15 @@ from ai_edge_litert import schema_py_generated as schema
 from kestrel.core.arrays import MAX_RANK
 from kestrel.errors import FormatError
 from kestrel.graph import shapes
+from kestrel.graph.damage import DAMAGE, cause
 from kestrel.graph.model import MAX_NODES
 from kestrel.graph.node import Array
 
 VERSION = 3  # of the schema
 MAX_LISTED = 2**10  # inputs or outputs of one operator
 MAX_NAME = 200
-# Tensors may share their bytes, so a small file could otherwise ask for much memory.
-TENSOR_COPIES, SPARE_ELEMENTS = 8, 2**24
-# What a senseless model makes the code that reads it raise
-DAMAGE = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, struct.error)
+# Tensors may share their bytes, and operators their tensors, so a small file could otherwise ask for much memory.
+TENSOR_COPIES, SPARE_ELEMENTS = 8, 2**26
 
 
 def names_in(enumeration: type) -> dict[int, str]:
@@ -97,33 +95,36 @@ class Source:
         self.inputs, self.outputs = _listed(graph.InputsAsNumpy()), _listed(graph.OutputsAsNumpy())
         needed, self.calls = set(self.outputs), list[Call]()
         for index in reversed(range(graph.OperatorsLength())):
-            call = self._call(graph.Operators(index))
+            call = self._call(graph, graph.Operators(index))
             if not needed.isdisjoint(call.outputs):
                 needed.update(call.inputs, call.outputs)
                 self.calls.append(call)
         self.calls.reverse()
-        self._room = SPARE_ELEMENTS + TENSOR_COPIES * len(content)
+        self._room = self.most_elements = SPARE_ELEMENTS + TENSOR_COPIES * len(content)
         named = {*self.inputs, *self.outputs, *(index for call in self.calls for index in call.outputs)}
         self.tensors = {index: self._tensor(_entry(graph, "Tensors", index)) for index in named | (needed - {-1})}
 
-    def _call(self, operator: Any) -> Call:
+    def _call(self, graph: Any, operator: Any) -> Call:
         code = _entry(self._model, "OperatorCodes", operator.OpcodeIndex())
         number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())  # older files have only the second
         op = OPERATORS.get(number, f"operator {number}")
         op = f"{op} {_text(code.CustomCode())}" if op == "CUSTOM" else op
         options = schema.BuiltinOptionsCreator(operator.BuiltinOptionsType(), operator.BuiltinOptions())
         inputs = _listed(operator.InputsAsNumpy())
-        # The result's own shape says what a reshape does, so the operators that work it out are not needed.
-        return Call(op, inputs[:1] if op == "RESHAPE" else inputs, _listed(operator.OutputsAsNumpy()), options)
+        # The result's own shape says what a reshape does, so any operators that work it out are not needed.
+        if op == "RESHAPE" and len(inputs) == 2 and self._data(_entry(graph, "Tensors", inputs[1])) is None:
+            del inputs[1]
+        return Call(op, inputs, _listed(operator.OutputsAsNumpy()), options)
 
-    def _bytes(self, buffer: Any) -> Array | None:
+    def _data(self, tensor: Any) -> Array | None:
+        buffer = _entry(self._model, "Buffers", tensor.Buffer())
         if buffer.Offset() > 1:  # it lies behind the flatbuffer
             return np.frombuffer(self._content, np.uint8, buffer.Size(), buffer.Offset())
         return buffer.DataAsNumpy() if buffer.DataLength() else None
 
     def _tensor(self, tensor: Any) -> Tensor:
         shape = shapes.at(shapes.checked_shape(_listed(tensor.ShapeAsNumpy())))
-        data = self._bytes(_entry(self._model, "Buffers", tensor.Buffer()))
+        data = self._data(tensor)
         levels = tensor.Quantization()
         scales, zero_points, axis = np.zeros(0), np.zeros(0), 0
         if levels and levels.ScaleLength():
@@ -160,4 +161,4 @@ def read(path: str | os.PathLike[str]) -> Source:
     except FormatError:
         raise
     except DAMAGE as error:
-        raise FormatError(f"it is damaged or truncated: {error!s:.300}") from error
+        raise FormatError(f"it is damaged or truncated: {cause(error)}") from error

@@ -1,10 +1,9 @@
 """A rule for each TFLite operator that can be imported. Rules compute with real values, whatever the file stores."""
 
 import functools
-import math
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,11 +11,11 @@ from ai_edge_litert import schema_py_generated as schema
 
 from kestrel.graph import shapes
 from kestrel.graph.convolution import Ints, Padding, convolve, pool, same_padding
-from kestrel.graph.elementwise import where
+from kestrel.graph.elementwise import tanh_gelu
 from kestrel.graph.node import Array, Node, apply
 from kestrel.graph.shapes import BATCH
 from kestrel.graph.structural import pad
-from kestrel.interop.tflite.reader import MAX_LISTED, names_in
+from kestrel.interop.tflite.reader import MAX_LISTED, Tensor, names_in
 
 Value: TypeAlias = Node | Array  # an array is a constant
 Rule: TypeAlias = Callable[..., Node | list[Node]]  # (site, *inputs); an omitted input is None
@@ -53,10 +52,12 @@ class Site(NamedTuple):
     """What a rule knows of one operator, besides its inputs."""
 
     options: Any  # None if the file leaves them all at zero
-    shape: tuple[int, ...]  # of the first result, at one row
+    result: Tensor  # the first
     layers: Layers
 
     def option(self, name: str) -> Any:
+        if self.options is not None and not hasattr(self.options, name):
+            raise ValueError(f"it has another operator's options, {type(self.options).__name__.removesuffix('T')}")
         return 0 if self.options is None else getattr(self.options, name)
 
 
@@ -69,14 +70,16 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
 
 
 def as_node(value: Value) -> Node:
-    if not isinstance(value, Node) and value.dtype != np.float32:
-        raise ValueError(f"it computes with {value.dtype} that has no scale")
-    return value if isinstance(value, Node) else Node.constant(value)
-
-
-def _constant(value: Value, role: str) -> Array:
     if isinstance(value, Node):
-        raise ValueError(f"its {role} must be constant")
+        return value
+    if _constant(value, "input").dtype != np.float32:
+        raise ValueError(f"it computes with {value.dtype} that has no scale")
+    return Node.constant(value)
+
+
+def _constant(value: Value | None, role: str) -> Array:
+    if not isinstance(value, np.ndarray):
+        raise ValueError(f"its {role} {'is missing' if value is None else 'must be constant'}")
     return value
 
 
@@ -114,7 +117,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "RSQRT": lambda x: 1 / x.apply("sqrt"),
     "LOGISTIC": lambda x: x.apply("sigmoid"),
     "ELU": lambda x: x.apply("elu", 1),
-    "PRELU": lambda x, slope: where(x, x, x * slope),
+    "PRELU": lambda x, slope: x.apply("leaky_relu", slope),
     "RELU_N1_TO_1": lambda x: _clipped(x, -1, 1),
     "RELU_0_TO_1": lambda x: _clipped(x, 0, 1),
     "LOG_SOFTMAX": lambda x: x.apply("log_softmax"),
@@ -137,10 +140,7 @@ def _leaky_relu(site: Site, x: Value) -> Node:
 
 @rule("GELU")
 def _gelu(site: Site, value: Value) -> Node:
-    x = as_node(value)
-    if not site.option("approximate"):
-        return x.apply("gelu")
-    return x * 0.5 * (1 + ((x + 0.044715 * x**3) * math.sqrt(2 / math.pi)).apply("tanh"))
+    return tanh_gelu(as_node(value)) if site.option("approximate") else as_node(value).apply("gelu")
 
 
 @rule("SOFTMAX")
@@ -176,7 +176,9 @@ def _window(site: Site, x: Node, kernel: Ints, dilation: Ints) -> tuple[Ints, In
     stride = site.option("strideH"), site.option("strideW")
     if len(x.shape) != 4 or min(*stride, *kernel, *dilation) < 1:
         raise ValueError(f"a window of {kernel} with stride {stride} and dilation {dilation} does not fit {x.shape}")
-    same = {schema.Padding.SAME: True, schema.Padding.VALID: False}[site.option("padding")]
+    if site.option("padding") not in (schema.Padding.SAME, schema.Padding.VALID):
+        raise ValueError(f"its padding is of an unknown kind, {site.option('padding')}")
+    same = site.option("padding") == schema.Padding.SAME
     return stride, dilation, same_padding(x.shape[1:-1], kernel, stride, dilation) if same else [(0, 0)] * 2
 
 
@@ -217,10 +219,34 @@ def _arg_max(site: Site, x: Value, axis: Value) -> Node:
     return indices.reshape(indices.shape[:-1])
 
 
-@rule("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-def _reshape(site: Site, value: Value, axis: Value | None = None) -> Node:
+def _reshaped(x: Node, lengths: Sequence[int]) -> Node:
+    """To a shape that the file gives for one row."""
+    shape = shapes.resolved(tuple(lengths), shapes.at(x.shape))
+    return x.reshape(shape if x.batch_axis is None else (BATCH * shape[0], *shape[1:]))
+
+
+@rule("RESHAPE")
+def _reshape(site: Site, x: Value, lengths: Value | None = None) -> Node:
+    """The result's stated shape has a 1 for a length that is free, which may be many times the batch."""
+    stated = site.result.shape
+    stated = (-1, *stated[1:]) if site.result.free_axes == [0] else stated
+    return _reshaped(as_node(x), stated if lengths is None or len(lengths.shape) != 1 else _integers(lengths, "shape"))
+
+
+@rule("SQUEEZE")
+def _squeeze(site: Site, value: Value) -> Node:
+    x, listed = as_node(value), site.option("squeezeDims")
+    lengths = shapes.at(x.shape)
+    axes = {shapes.checked_axis(axis, lengths) for axis in listed} if np.ndim(listed) else set()
+    return _reshaped(x, [n for axis, n in enumerate(lengths) if (axis not in axes if axes else n != 1)])
+
+
+@rule("EXPAND_DIMS")
+def _expand_dims(site: Site, value: Value, axis: Value) -> Node:
     x = as_node(value)
-    return x.reshape(site.shape if x.batch_axis is None else (BATCH * site.shape[0], *site.shape[1:]))
+    lengths = list(shapes.at(x.shape))
+    lengths.insert(shapes.checked_axis(_integers(axis, "axis")[0], (1, *lengths)), 1)
+    return _reshaped(x, lengths)
 
 
 @rule("TRANSPOSE")
