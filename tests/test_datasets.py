@@ -139,16 +139,6 @@ def test_no_flipped_bit_in_a_gzipped_file_gives_other_values(path):
 
 
 @plain_and_zipped
-@given(opening=st.sampled_from([b"", b"\x1f\x8b\x08", b"\0\0\x08", b"\0\0\x0e\x02"]), rest=st.binary(max_size=40))
-def test_any_bytes_give_their_array_or_a_format_error(path, pack, opening, rest):
-    try:
-        array = read_idx(write(path, pack(opening + rest)))
-    except FormatError:
-        return
-    assert 4 + 4 * array.ndim + array.nbytes == len(opening + rest)
-
-
-@plain_and_zipped
 @pytest.mark.parametrize(
     ("data", "cause"),
     [

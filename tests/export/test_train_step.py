@@ -8,6 +8,8 @@ import pytest
 
 import kestrel as ks
 
+from ..graph.recipes import Recipe
+
 pytestmark = pytest.mark.native
 ROOT = Path(__file__).parents[2]
 
@@ -44,8 +46,8 @@ def test_ten_steps_match_python(activation, output, loss, build, shaken):
 
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.toolchains) for n in range(3, 20))])
-def test_random_graphs_with_tied_weights_follow_their_gradients(seed, script, build):
-    drawn = script("tests/graph/test_random_graphs.py")["Recipe"](seed)
+def test_random_graphs_with_tied_weights_follow_their_gradients(seed, build):
+    drawn = Recipe(seed)
     net = ks.Network.from_graph(drawn.inputs, drawn.outputs)
     x, y = drawn.draw(drawn.inputs, 1), drawn.draw(drawn.outputs, 1)
     _, (weights,) = build(net, trainable=True, loss=squared_error).train(*(array[None] for array in (x | y).values()))
@@ -79,3 +81,10 @@ def test_the_example_learns_xor(tool, tmp_path):
     tool("gcc", *flags, example / "train.c", "-lm", "-o", tmp_path / "xor")
     answers = [float(line.split()[-1]) for line in tool(tmp_path / "xor").splitlines()[-4:]]
     np.testing.assert_allclose(answers, [0, 1, 1, 0], atol=0.01)
+
+
+def test_an_infinite_input_that_an_activation_hides_leaves_the_weights(build):
+    net = ks.Network([2, 3, 1], "tanh", seed=0)
+    (cost,), (weights,) = build(net, trainable=True).train([[np.inf, 1]], [[0]])
+    assert np.isnan(cost)
+    np.testing.assert_array_equal(weights, flat(net.get_weights()))

@@ -7,9 +7,9 @@ import kestrel as ks
 from kestrel.export.kernels import PRIMITIVES
 from kestrel.graph import integer
 from kestrel.graph.node import OPS, apply
+from kestrel.kernels import table
 
 pytestmark = pytest.mark.native
-LONG = pytest.mark.toolchains
 
 
 def test_every_elementwise_op_is_a_primitive_or_has_a_formula():
@@ -25,12 +25,6 @@ def test_each_op_of_the_table(op, script, build):
         outputs.append(apply(op, *nodes, **attributes))
         arrays += [np.asarray(prepare(generator.normal(size=(2, *node.shape))), node.dtype) for node in nodes]
     build(ks.Network.from_graph(inputs, outputs), flags=["-O0"]).check(*arrays)
-
-
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=LONG) for seed in range(6, 30))])
-def test_random_graphs(seed, script, build):
-    drawn = script("tests/graph/test_random_graphs.py")["Recipe"](seed)
-    build(ks.Network.from_graph(drawn.inputs, drawn.outputs), sanitize=seed >= 6).check()
 
 
 @pytest.mark.parametrize("width", [1, 4, 7, 16, 23, 52])
@@ -74,6 +68,18 @@ def test_tanh_is_within_a_few_rounding_steps_and_never_past_one(build):
     ((got,),) = build(ks.Network.from_graph(x, ks.tanh(x))).predict([row])
     np.testing.assert_allclose(got, np.tanh(np.float64(row)), rtol=6e-7)
     assert np.abs(got).max() == 1
+
+
+def test_tanh_has_the_bits_of_the_executors_scalar_kernel(build):
+    """Each has the coefficients written out, and this keeps them the same."""
+    x, row, before = ks.Input(4001), np.linspace(-10, 10, 4001), (table.isa(), table.integer_isa())
+    table.use("scalar")
+    try:
+        net = ks.Network.from_graph(x, ks.tanh(x))
+    finally:
+        table.use(*before)
+    ((got,),) = build(net, flags=["-O1", "-ffp-contract=off"]).predict([row])
+    np.testing.assert_array_equal(got, net.predict(row))
 
 
 def test_a_sum_of_two_integer_layers_stores_no_int32(build, shaken):

@@ -2,15 +2,12 @@
 
 import copy
 import errno
-import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tracemalloc
-import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,9 +19,10 @@ from kestrel.graph.model import MAX_NODES, Graph
 from kestrel.graph.node import OPS
 from kestrel.kernels import table
 
+from .model_files import FIXTURE, every_op, opened, write
+
 X = np.sin(np.arange(120, dtype=np.float64)).reshape(40, 3).astype(np.float32)
 Y = np.arange(40) % 2
-FIXTURE = Path(__file__).with_name("format_1.safetensors")
 
 
 def fit(net, epochs, **options):
@@ -40,25 +38,6 @@ def trained(optimizer=None):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"
-
-
-def every_op():
-    """A network that uses each op which a file may hold."""
-    x, state = ks.Input(3), ks.Input((2, 2), batch=False)
-    h = ks.Dense(4)(x)
-    for name, op in OPS.items():
-        if op.elementwise and not op.internal and op.takes == "float32":
-            inside = ks.sigmoid(h)
-            try:
-                h = inside.apply(name) + h
-            except ValueError:
-                h = inside.apply(name, 0.5) + h
-    line = ks.Conv1D(2, 3, padding="same", groups=2)(ks.Conv1D(2, 3, padding="same")(h.reshape(-1, 4, 1)))
-    h = ks.Flatten()(ks.MaxPool1D(2)(ks.BatchNorm()(line)))
-    h = ks.dropout(ks.concatenate([h[:, ::-2], h.sum(1, keepdims=True), h.max(1, keepdims=True)]), 0.1)
-    h = ks.softmax(h.reshape(-1, 2, 2).transpose(0, 2, 1)) + ks.log_softmax(state[0].broadcast_to((2, 2)))
-    index = h.apply("argmax")
-    return ks.Network.from_graph({"x": x, "s": state}, {"z": h + index.apply("to_float"), "a": index}, seed=0)
 
 
 def test_every_op_survives_a_round_trip(path):
@@ -200,22 +179,6 @@ def test_saving_keeps_a_link_and_the_files_mode(path):
     assert ks.load(path).layers == ["dense0", "dense1"]
 
 
-def opened(path):
-    with safetensors.safe_open(path, "numpy") as source:
-        metadata = source.metadata()
-    return json.loads(metadata["graph"]), json.loads(metadata["training"]), safetensors.numpy.load_file(path)
-
-
-def write(path, graph, training, tensors, version="1"):
-    """A file with a right checksum, made as docs/file-format.md says."""
-    metadata = {"format": "kestrel", "version": version, "graph": json.dumps(graph), "training": json.dumps(training)}
-    names = sorted(tensors)
-    listing = [sorted(metadata.items()), [[name, tensors[name].dtype.name, tensors[name].shape] for name in names]]
-    checksum = zlib.crc32(json.dumps(listing).encode() + b"".join(tensors[name].tobytes() for name in names))
-    safetensors.numpy.save_file(tensors, path, metadata | {"checksum": f"{checksum:08x}"})
-    return path
-
-
 def test_the_documented_checksum_is_the_one_checked(path):
     np.testing.assert_equal(ks.load(write(path, *opened(FIXTURE))).get_weights(), ks.load(FIXTURE).get_weights())
 
@@ -335,6 +298,19 @@ def test_class_labels_are_saved_and_used_in_training(path):
     np.testing.assert_array_equal(net.predict(X)[1].ravel(), net.classes[plain.predict(X).argmax(1)])
     history = net.fit(X, net.classes[Y], class_weight={"dog": 3}, epochs=2, progress=False)
     assert history.loss == fit(plain, 2, class_weight=[1, 3])
+
+
+def test_integer_layers_do_not_copy_shared_weights_without_limit(path):
+    ks.quantize(ks.Network([512, 512], seed=0), np.eye(512)[:9]).save(path)
+    graph, training, tensors = opened(path)
+    layer, last = first(graph, "integer_matmul"), first(graph, "dequantize")
+    source = last["inputs"][0]
+    for _ in range(2000):
+        graph["nodes"].append(layer | {"inputs": [source, *layer["inputs"][1:]]})
+        source = len(graph["nodes"]) - 1
+    add_output(graph, "dequantize", [source], last["shape"], **last["attributes"])
+    with pytest.raises(ks.FormatError, match=r"integer layers share.*limit"):
+        ks.load(write(path, graph, training, tensors))
 
 
 def test_a_graph_that_could_not_be_loaded_is_not_saved(path, monkeypatch):

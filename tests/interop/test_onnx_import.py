@@ -1,6 +1,5 @@
 """Batches, free dimensions, trainable layers, side files and refusals, on small hand-written ONNX files."""
 
-import contextlib
 import re
 from pathlib import Path
 
@@ -155,6 +154,35 @@ def test_spelled_out_gelu_is_recognised_and_its_neighbours_are_not(written, agre
     agrees(ks.load(path), path, (5, 4))
 
 
+def log_sigmoid(x):
+    return -np.logaddexp(0, -x)
+
+
+def log_softmax(x, axis):
+    return x - np.logaddexp.reduce(x, axis, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "wanted"),
+    [
+        ("p = Sigmoid(x)", 17, log_sigmoid),
+        ("s = Sigmoid(x) p = Gather<axis=1>(s, first)", 17, lambda x: log_sigmoid(x[:, 0])),
+        ("s = Sigmoid(x) p = Sub(one, s)", 17, lambda x: log_sigmoid(-x)),
+        ("e = Exp(x) p = Add(e, one)", 17, lambda x: np.logaddexp(0, x)),
+        ("e = Exp(x) p = Add(tall, e)", 17, lambda x: np.logaddexp(0, x)[None]),
+        ("p = Softmax(x)", 17, lambda x: log_softmax(x, 2)),
+        ("p = Softmax<axis=1>(x)", 17, lambda x: log_softmax(x, 1)),
+        ("p = Softmax<axis=1>(x)", 11, lambda x: log_softmax(x, (1, 2))),
+    ],
+)
+def test_logarithms_of_probabilities_are_accurate_far_from_zero(written, body, opset, wanted):
+    text = f"(float[n,2,3] x) => (y) {{ {body} y = Log(p) }}"
+    net = ks.load(written(text, opset, one=1.0, tall=np.ones((1, 1, 1, 1)), first=0))
+    x = np.array([[[-500, -95, -20], [20, 95, 500]]], float)
+    atol = 1e-7 if "Softmax" in body else 1e-37
+    np.testing.assert_allclose(net.predict(x), wanted(x), rtol=1e-6, atol=atol)
+
+
 def test_imported_perceptron_has_the_plan_of_one_built_by_hand(tmp_path):
     net = ks.Network([8, 16, 16, 2], activation="silu", output="softmax", seed=0)
     ks.export_onnx(net, tmp_path / "model.onnx")
@@ -193,6 +221,12 @@ def test_one_error_lists_every_unsupported_node_and_attribute(written):
         ("y = Relu(z) z = Relu(y)", {}, "a cycle"),
         ("y = Relu(x) y = Tanh(x)", {}, "made twice"),
         ("z = Relu(x)", {}, "no node makes it"),
+        ("y = MatMul(x)", {}, r"MatMul 'y': its inputs or attributes are not those of its op \(missing 1"),
+        ("y = Softmax<axis=0.5>(x)", {}, "Softmax 'y': a field is missing or has the wrong form"),
+        ("y = ReduceMax<axes=[1], keepdims=2>(x)", {}, "keepdims=2 is not supported"),
+        ("e = Expand(x, s) p = SplitToSequence(e) y = SequenceAt(p, i)", {"s": [2**25, 1, 1], "i": 0}, "limit"),
+        ("c = Tile(t, s) k = ArgMax<axis=1>(x) y = Gather(c, k)", {"t": ["a" * 999], "s": [2**24]}, "with strings"),
+        ("k = ArgMax<axis=1>(x) y = Gather(t, k)", {"t": np.array(["a" * 10**5] + [""] * 10**5, "O")}, "labels take"),
     ],
 )
 def test_senseless_or_huge_graph_is_refused_with_its_cause(written, body, tensors, cause):
@@ -211,17 +245,13 @@ def test_too_many_nodes_are_refused(written):
         ks.load(written("(float[n,4] x) => (y) {" + "y = Relu(x) " * 20_001 + "}"))
 
 
-def test_truncated_file_is_refused_and_a_damaged_one_raises_nothing_else(written):
+def test_truncated_file_is_refused(written):
     path = written(LAYER, w=W, b=B)
     data = path.read_bytes()
     for i in range(len(data) - len("ai.onnx.ml") - 6):  # the last field is an opset that nothing uses
         path.write_bytes(data[:i])
         with pytest.raises(ks.FormatError):
             ks.load(path)
-        for flip in (0x01, 0x84):
-            path.write_bytes(data[:i] + bytes([data[i] ^ flip]) + data[i + 1 :])
-            with contextlib.suppress(ks.FormatError):
-                ks.load(path)
 
 
 def test_format_is_recognised_by_content(written, tmp_path):

@@ -201,7 +201,11 @@ def test_attention_takes_any_number_of_rows():
     assert_same(ks.from_torch(module, rows(2, 3, 4)), module, rows(7, 3, 4))
 
 
-def test_an_lstm_with_a_projection_is_refused_by_name():
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_an_lstm_with_a_projection_is_refused_by_name(tmp_path):
+    torch.onnx.export(nn.LSTM(3, 4, proj_size=2).eval(), (rows(2, 1, 3),), tmp_path / "model.onnx", verbose=False)
+    with pytest.raises(ks.FormatError, match=r"LSTM.*proj_size"):
+        ks.load(tmp_path / "model.onnx")
     with pytest.raises(ks.FormatError, match="proj_size"):
         ks.from_torch(nn.Sequential(nn.LSTM(3, 4, proj_size=2)), rows(5, 1, 3))
 
