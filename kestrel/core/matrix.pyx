@@ -4,6 +4,9 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport (PyBUF_ANY_CONTIGUOUS, PyBUF_C_CONTIGUOUS, PyBUF_F_CONTIGUOUS, PyBUF_FORMAT, PyBUF_ND,
                              PyBUF_STRIDES, PyBUF_WRITABLE, PyBuffer_IsContiguous)
+from cpython.pystate cimport PyThreadState
+from libc.math cimport INFINITY, isnan
+from libc.stdint cimport int32_t
 
 from kestrel.core.arrays cimport as_numbers, overlap
 from kestrel.kernels.table cimport ADD, ARGMAX, MULTIPLY, SUBTRACT, SUM, Function, Strided, active_kernels, strided
@@ -15,6 +18,43 @@ import numpy as np
 cnp.import_array()
 
 cdef object UNSET = object()
+
+
+cdef extern from "Python.h":
+    PyThreadState *PyEval_SaveThread()
+    void PyEval_RestoreThread(PyThreadState *state)
+
+
+cdef enum:
+    LARGE = 1 << 18  # elements; a pass over as many takes about as long as a product that lets go of the GIL
+    ARGMAX_SPAN = 1 << 16  # elements that the kernel searches at once: it reads them twice, and counts in 32 bits
+
+
+cdef inline PyThreadState *leave_python_if_large(Matrix matrix) noexcept:
+    """As `with nogil`, under a condition. Only C may run until return_to_python."""
+    return PyEval_SaveThread() if matrix.rows * matrix.cols >= LARGE else NULL
+
+
+cdef inline void return_to_python(PyThreadState *state) noexcept:
+    if state != NULL:
+        PyEval_RestoreThread(state)
+
+
+cdef inline bint beats(float later, float earlier) noexcept nogil:
+    """As in NumPy's argmax, the first NaN beats everything."""
+    return not later <= earlier and not isnan(earlier)
+
+
+cdef Py_ssize_t first_largest(const float *x, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t left, best = 0
+    cdef int32_t found
+    cdef Strided span, out = strided(<float *>&found, 1, 0)
+    for left from 0 <= left < count by ARGMAX_SPAN:
+        span = strided(x + left, 0, 1)
+        active_kernels().reduce(ARGMAX, 1, min(count - left, <Py_ssize_t>ARGMAX_SPAN), &out, &span)
+        if beats(x[left + found], x[best]):
+            best = left + found
+    return best
 
 
 cdef Matrix view_of(object owner, float *data, Py_ssize_t rows, Py_ssize_t cols, Py_ssize_t stride, bint writable):
@@ -142,8 +182,10 @@ cdef class Matrix:
             array = array.copy()
         cdef Strided x = strided(self.data, self.stride, 1)
         cdef Strided y = strided(<float *>array.data, self.cols if len(shape) == 2 else 0, 1 if shape else 0)
+        cdef PyThreadState *state = leave_python_if_large(self)
         if self.cols:
             active_kernels().map(<Function>function, self.rows, self.cols, &x, &x, &y)
+        return_to_python(state)
         return self
 
     def add(self, other):
@@ -187,26 +229,44 @@ cdef class Matrix:
         """The sum of everything, in double; or an array of the sums down each column (0) or along each row (1)."""
         cdef double total = 0
         cdef Py_ssize_t i
+        cdef PyThreadState *state
         if axis is None:
+            state = leave_python_if_large(self)
             for i in range(self.rows):
                 total += active_kernels().total(self.data + i * self.stride, self.cols)
+            return_to_python(state)
             return total
         cdef bint along_rows = selected(axis, 2, "dimension").start
         cdef cnp.ndarray sums = np.empty(self.rows if along_rows else self.cols, np.float32)
         cdef Strided x = strided(self.data, self.stride, 1)
         cdef Strided out = strided(<float *>sums.data, along_rows, not along_rows)
+        state = leave_python_if_large(self)
         active_kernels().reduce(SUM, self.rows, self.cols, &out, &x)
+        return_to_python(state)
         return sums
 
     def argmax(self, axis=None):
         """As NumPy's: the flat index of the first largest element, or an array of them for columns (0) or rows (1)."""
-        if axis is None:
-            return int(Matrix(np.asarray(self).reshape(1, self.rows * self.cols).copy()).argmax(1)[0])
-        if selected(axis, 2, "dimension").start == 0:
-            return Matrix(np.asarray(self).T.copy()).argmax(1)
-        if not 0 < self.cols < 2 ** 31:
-            raise ValueError(f"argmax chooses among 1 to 2^31 - 1 elements, got {self.cols}")
-        cdef cnp.ndarray indices = np.empty(self.rows, np.int32)
-        cdef Strided x = strided(self.data, self.stride, 1), out = strided(<float *>indices.data, 1, 0)
-        active_kernels().reduce(ARGMAX, self.rows, self.cols, &out, &x)
-        return indices.astype(np.intp)
+        cdef bint whole = axis is None, along_rows = whole or selected(axis, 2, "dimension").start
+        if (along_rows and not self.cols) or ((whole or not along_rows) and not self.rows):
+            raise ValueError(f"argmax has no elements to choose among in a matrix of shape {self.shape}")
+        cdef cnp.ndarray indices = np.zeros(1 if whole else self.rows if along_rows else self.cols, np.intp)
+        cdef Py_ssize_t *best = <Py_ssize_t *>indices.data
+        cdef const float *row
+        cdef float largest = -INFINITY
+        cdef Py_ssize_t i, j
+        cdef PyThreadState *state = leave_python_if_large(self)
+        for i in range(self.rows):
+            row = self.data + i * self.stride
+            if whole:
+                j = first_largest(row, self.cols)
+                if beats(row[j], largest):
+                    best[0], largest = i * self.cols + j, row[j]
+            elif along_rows:
+                best[i] = first_largest(row, self.cols)
+            else:
+                for j in range(self.cols):
+                    if beats(row[j], self.data[best[j] * self.stride + j]):
+                        best[j] = i
+        return_to_python(state)
+        return best[0] if whole else indices

@@ -127,16 +127,20 @@ def test_fit_lets_predict_in_between_its_steps():
     pytest.fail("predict ran only between fits")
 
 
-@pytest.mark.parametrize("call", ["predict", "run", "matmul", "evaluate", "fit"])
+@pytest.mark.parametrize("call", ["predict", "run", "matmul", "evaluate", "fit", "sum", "argmax", "scale"])
 def test_a_long_call_lets_other_threads_run(set_threads, call):
     set_threads(1)
     net, x = ks.Network([300, 300], seed=0), np.ones((300, 300), np.float32)
+    matrix = ks.Matrix(np.ones((600, 600), np.float32))
     job = {
         "predict": lambda: net.predict(x, out),
         "run": lambda: net.run({"input": x}, {"output": out}),
         "matmul": lambda: ks.matmul(x, x, out),
         "evaluate": lambda: net.evaluate(x, x),
         "fit": lambda: net.fit(x, x, epochs=1, progress=False),
+        "sum": matrix.sum,
+        "argmax": matrix.argmax,
+        "scale": lambda: matrix.scale(1),
     }[call]
     out, go, interval = x.copy(), threading.Lock(), sys.getswitchinterval()
     go.acquire()

@@ -155,13 +155,27 @@ def test_the_whole_sum_is_kept_in_double(isa):
     assert_allclose(ks.Matrix(np.array([[1e8, *[1] * 99, -1e8]], np.float32)).sum(), 99)
 
 
-def test_argmax_finds_the_first_nan_and_refuses_an_empty_row(isa):
-    array = np.full((3, 37), -np.inf, np.float32)
-    array[1, [2, 20, 30]] = np.inf, np.nan, np.nan
-    array[2, 36] = -1e38
-    assert ks.Matrix(array).argmax(1).tolist() == [0, 20, 36]
-    with pytest.raises(ValueError, match="got 0"):
-        ks.Matrix(array)[:, :0].argmax(1)
+@pytest.mark.parametrize("cols", [37, 140_000])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_argmax_finds_the_first_nan_or_else_the_first_largest(isa, cols, axis):
+    array = np.full((4, cols), -np.inf, np.float32)
+    for row, places, values in [
+        (0, [], []),
+        (2, [cols - 1], -1e38),
+        (1, [2, cols // 2], np.inf),
+        (3, [2, cols // 2 + 1, cols - 1], np.nan),
+        (1, [cols // 2 + 1, cols - 2], np.nan),
+    ]:
+        array[row, places] = values
+        assert_array_equal(ks.Matrix(array).argmax(axis), array.argmax(axis))
+
+
+def test_argmax_needs_something_to_choose_among():
+    empty = ks.Matrix(counting(3, 4))[:, :0]
+    assert empty.argmax(0).shape == (0,)
+    for matrix, axis in [(empty, 1), (empty, None), (empty[:0], 0), (ks.Matrix(counting(3, 4))[:0], None)]:
+        with pytest.raises(ValueError, match="no elements"):
+            matrix.argmax(axis)
 
 
 def test_a_view_pickles_as_its_values():
