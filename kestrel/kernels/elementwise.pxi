@@ -59,6 +59,8 @@ cdef inline vec evaluate(Function function, vec x, vec y) noexcept nogil:
         return hard_sigmoid(x)
     if function == HARD_SWISH:
         return vmul(x, hard_sigmoid(x))
+    if function == SOFTPLUS:
+        return vadd(vmax(zero, x), vlog1p(vexp(vmin(x, vsub(zero, x)))))
     if function == TANH_GRADIENT:
         return vmul(x, vsub(one, vmul(y, y)))
     return vmul(x, vmul(y, vsub(one, y)))  # SIGMOID_GRADIENT
@@ -154,6 +156,8 @@ cdef void map_block(Function function, Py_ssize_t rows, Py_ssize_t cols,
         map_with(HARD_SIGMOID, rows, cols, out, x, y)
     elif function == HARD_SWISH:
         map_with(HARD_SWISH, rows, cols, out, x, y)
+    elif function == SOFTPLUS:
+        map_with(SOFTPLUS, rows, cols, out, x, y)
     elif function == TANH_GRADIENT:
         map_with(TANH_GRADIENT, rows, cols, out, x, y)
     elif function == SIGMOID_GRADIENT:

@@ -33,6 +33,7 @@ cpdef enum Function:
     RELU6
     HARD_SIGMOID
     HARD_SWISH
+    SOFTPLUS
     TANH_GRADIENT
     SIGMOID_GRADIENT
 

@@ -33,8 +33,9 @@ class Function(IntEnum):
     RELU6 = 25
     HARD_SIGMOID = 26
     HARD_SWISH = 27
-    TANH_GRADIENT = 28
-    SIGMOID_GRADIENT = 29
+    SOFTPLUS = 28
+    TANH_GRADIENT = 29
+    SIGMOID_GRADIENT = 30
 
 class Reduction(IntEnum):
     SUM = 0
