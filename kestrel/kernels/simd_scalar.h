@@ -30,7 +30,7 @@ KS_INLINE vec vif_at_most(vec a, vec b, vec yes, vec no) { return a <= b ? yes :
 KS_INLINE uint64_t vnonzero(vec x) { return x != 0; }
 
 KS_INLINE vec vscale(vec x, vec n) {
-    int whole = n == n ? (int)n : 0;
+    int whole = fabsf(n) <= 250 ? (int)n : 0; /* C leaves the cast of a NaN or a huge value undefined */
     return x * power_of_two(whole / 2) * power_of_two(whole - whole / 2);
 }
 KS_INLINE vec vexponent(vec x) { return (float)((uint32_t)bits_of(x) >> 23) - 127; }
