@@ -8,6 +8,7 @@ import numpy as np
 from kestrel import functions, layers
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Node
+from kestrel.interop.extras import require
 from kestrel.interop.simplify import two_classes
 from kestrel.model import Model
 from kestrel.network import Network
@@ -62,6 +63,7 @@ def from_sklearn(estimator: Any) -> Network:
     >>> net.classes[net.predict([[0.0], [1.0]]).argmax(1)].tolist()
     ['no', 'yes']
     """
+    require("sklearn", "sklearn")
     from sklearn import neural_network, preprocessing
     from sklearn.utils.validation import check_is_fitted
 
