@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -196,9 +197,14 @@ def _concatenate_shape(*parts: Shape, axis: int) -> Shape:
     return joined
 
 
+# Where each part of a concatenation starts. Adding them up anew for each part would take time in their square.
+_starts: weakref.WeakKeyDictionary[Node, list[int]] = weakref.WeakKeyDictionary()
+
+
 def _concatenate_gradient(g: Node, node: Node, i: int, *, axis: int) -> Node:
-    start = sum(_fixed_dim(part.shape, axis) for part in node.inputs[:i])
-    return g.apply("slice", axis=axis, start=start, count=node.inputs[i].shape[axis], step=1)
+    if node not in _starts:
+        _starts[node] = [0, *itertools.accumulate(_fixed_dim(part.shape, axis) for part in node.inputs)]
+    return g.apply("slice", axis=axis, start=_starts[node][i], count=node.inputs[i].shape[axis], step=1)
 
 
 OPS["reshape"] = Op(
