@@ -78,14 +78,13 @@ def _check_labelled(graph: Graph) -> None:
         if node in seen:
             continue
         seen.add(node)
-        if node.op not in ("argmax", "constant"):  # every other op on indices only moves them
+        if node.op == "constant":
+            ends = [node.array.min(), node.array.max()]
+        elif node.op == "argmax":
+            ends = [shapes.size(node.inputs[0].shape[-1:]) - 1]
+        else:  # every other op on indices moves them, and a pad adds its own
+            ends = [node.attributes["value"]] if node.op == "pad" else []
             pending += node.inputs
-            continue
-        ends = (
-            (node.array.min(), node.array.max())
-            if node.op == "constant"
-            else (shapes.size(node.inputs[0].shape[-1:]) - 1,)
-        )
         if not all(0 <= end < len(graph.classes) for end in ends):
             raise ValueError(f"a labelled output can give an index outside its {len(graph.classes)} classes")
 

@@ -25,6 +25,12 @@ def _check_levels(*levels: int) -> None:
         raise ValueError(f"a zero point or a bound is a whole number from 0 to 255, got {levels}")
 
 
+def _check_bounds(low: int, high: int) -> None:
+    _check_levels(low, high)
+    if low > high:
+        raise ValueError(f"the lower bound, {low}, is above the upper one, {high}")
+
+
 def _scaled_shape(x: Shape, *, scale: float, zero_point: int) -> Shape:
     _check_levels(zero_point)
     if not SMALLEST_SCALE <= scale <= LARGEST_SCALE:
@@ -52,7 +58,8 @@ def _lookup_shape(x: Shape, table: Shape) -> Shape:
 def _layer_shape(
     op: str, x: Shape, w: Shape, *channels: Shape, zero_point: int, low: int, high: int, **window: Ints
 ) -> Shape:
-    _check_levels(zero_point, low, high)
+    _check_levels(zero_point)
+    _check_bounds(low, high)
     shape = OPS[op].shape(x, w, **window)
     if channels != (w[-1:],) * 3 or (op == "matmul" and len(w) != 2) or shapes.batch_axis(x):
         raise ValueError(f"weights of shape {w} need the batch first, and a bias, multiplier and shift for each column")
@@ -96,7 +103,7 @@ def _define_layer(op: str) -> None:
 
 
 def _add_shape(a: Shape, b: Shape, *, multipliers: Ints, offset: int, shift: int, low: int, high: int) -> Shape:
-    _check_levels(low, high)
+    _check_bounds(low, high)
     whole = all(type(n) is int for n in (*multipliers, offset, shift))
     if (
         not whole

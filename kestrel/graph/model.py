@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence, Sized
 
+import numpy as np
+
 from kestrel.core.program import MAX_PORTS
 from kestrel.graph import shapes
 from kestrel.graph.integer import check_tables
@@ -123,6 +125,10 @@ class Graph:
             )
         if node.batch_axis is not None and (node.op == "parameter" or not self.batched):
             raise ValueError(f"{node} has a batch axis that comes from no input")
+        if node.op == "pad" and node.dtype != "float32":
+            value, bounds = node.attributes["value"], np.iinfo(node.dtype)
+            if not bounds.min <= value <= bounds.max or value % 1:
+                raise ValueError(f"{node} pads {node.dtype} with {value}, which that type cannot hold")
         if node.op == "max_pool" and node.dtype not in ("float32", "uint8"):
             raise ValueError(f"max_pool takes float32 or uint8, got {node.dtype}")
         if node.op in OPS and OPS[node.op].internal:

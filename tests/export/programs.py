@@ -40,7 +40,7 @@ def run_tool(*command, **options):
     if sys.platform != "linux" or not shutil.which(command[0]):
         pytest.skip(f"needs Linux and {command[0]}")
     result = subprocess.run(command, capture_output=True, check=False, **options)
-    assert (result.returncode, result.stderr.decode()[:3000]) == (0, "")
+    assert (result.returncode, result.stderr) == (0, b""), f"{result.returncode}: {result.stderr.decode():.3000}"
     return result.stdout
 
 

@@ -25,12 +25,13 @@ def _interrupt(*_):
 
 
 @contextlib.contextmanager
-def _capped():
+def _capped(memory=True):
     import resource
 
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     limits, handler = resource.getrlimit(resource.RLIMIT_AS), signal.signal(signal.SIGPROF, _interrupt)
-    resource.setrlimit(resource.RLIMIT_AS, (min(held + MOST_BYTES, limits[0] % 2**64), limits[1]))
+    if memory:
+        resource.setrlimit(resource.RLIMIT_AS, (min(held + MOST_BYTES, limits[0] % 2**64), limits[1]))
     signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
     try:
         yield
@@ -46,12 +47,12 @@ def fuzz(tmp_path):
     if sys.platform != "linux":
         pytest.skip("needs Linux, for its caps")
 
-    def run(case, short, share=1):
+    def run(case, short, share=1, memory=True):
         outcomes = Counter()
         for number in range(FIRST, FIRST + (math.ceil(COUNT * share) or short)):
             (tmp_path / "case").write_text(str(number))  # for a crash, which leaves no other trace of it
             try:
-                with _capped():
+                with _capped(memory):
                     outcomes[case(number)] += 1
             except BaseException as error:
                 error.add_note(f"To repeat this case: .ci/fuzz {number} 1")

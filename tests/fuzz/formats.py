@@ -96,7 +96,7 @@ class Kestrel:
 
 
 QUANTIZED_ONNX = """<ir_version: 10, opset_import: ["": 21]> g (float[n, 2, 4] x) => (y)
-<float s = {0.05}, int8 z = {-3}, int8[3, 2, 2] w = {1, -9, 127, 4, 0, 0, 5, 60, -128, 3, 2, 1},
+<int64[1] last = {2}, float s = {0.05}, int8 z = {-3}, int8[3, 2, 2] w = {1, -9, 127, 4, 0, 0, 5, 60, -128, 3, 2, 1},
  float[3] t = {0.01, 0.002, 0.004}, int32[3] b = {50, -700, 9}, float[3] u = {0.0005, 0.0001, 0.0002},
  uint8[3, 2] v = {1, 200, 7, 128, 255, 90}, uint8 half = {128}, float r = {0.004}, float p = {0.00390625}> {
     xq = QuantizeLinear(x, s, z) xd = DequantizeLinear(xq, s, z)
@@ -106,7 +106,7 @@ QUANTIZED_ONNX = """<ir_version: 10, opset_import: ["": 21]> g (float[n, 2, 4] x
     g = ReduceMean<keepdims=0>(md, last) gq = QuantizeLinear(g, s, z) gd = DequantizeLinear(gq, s, z)
     d = MatMul(gd, vd) dq = QuantizeLinear(d, s, z) dd = DequantizeLinear(dq, s, z)
     e = Softmax(dd) eq = QuantizeLinear(e, p) y = DequantizeLinear(eq, p)
-}""".replace("<float s", "<int64[1] last = {2}, float s")
+}"""
 CLASSIFIER = """<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]> g (float[n, 2] x) => (label, y)
 <float[2, 2] w = {1, 2, 3, -4}, string[2] names = {"cat", "dog"}, int64[1] flat = {-1}> {
     s = ai.onnx.ml.Scaler<offset=[1.0, 2.0], scale=[0.5, 2.0]>(x) z = MatMul(s, w) p = Softmax(z)

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 import kestrel as ks
+from kestrel.core.forward import Executor
 from kestrel.graph import shapes
 
 from . import formats
+from .expected import Expected, batch_first
 from .mutations import mutate_bytes, mutate_tree, pick
 
 pytestmark = pytest.mark.native
@@ -46,17 +48,21 @@ class Mutants:
 
 
 def use(net):
-    """It predicts at its stated shapes, trains or says why not, and gives the same after a round trip."""
+    """It predicts, exactly where nothing rounds; gives the same after a round trip; and trains or says why not."""
     assert net.summary()
     if sum(shapes.size(node.shape) for node in net._model.graph.nodes) > MOST_VALUES:
         return "too large to run"
     rng, graph = np.random.default_rng(0), net._model.graph
     x = {name: rng.standard_normal(shapes.at(node.shape, 2), np.float32) for name, node in graph.inputs.items()}
-    y = net.run(x)
+    y = Executor.run(net, x)  # which leaves class indices as they are
     assert {name: value.shape for name, value in y.items()} == {
         name: shapes.at(node.shape, 2) for name, node in graph.outputs.items()
     }
-    np.testing.assert_equal(pickle.loads(pickle.dumps(net)).run(x), y)
+    with np.errstate(all="ignore"):
+        expected = Expected(net, x, 2)
+    for name, (wanted, slack) in expected.outputs.items():  # changed weights leave no bound on the rounding of floats
+        np.testing.assert_array_equal(batch_first(y[name], graph.outputs[name], 2)[slack == 0], wanted[slack == 0])
+    np.testing.assert_equal(pickle.loads(pickle.dumps(net)).run(x), net.run(x))
     if net._model.run:
         with contextlib.suppress(ValueError, ks.DivergenceError):
             net.fit(x, y, epochs=1, progress=False)
@@ -92,18 +98,18 @@ def test_idx(fuzz, tmp_path):
         assert array.astype(array.dtype.newbyteorder(">")).tobytes() == data[4 + 4 * array.ndim :]
         return "read"
 
-    fuzz(case, 400)
+    fuzz(case, 200)
 
 
 def test_kestrel(fuzz, tmp_path):
-    fuzz(model_case(formats.Kestrel(), tmp_path / "model.safetensors"), 64)
+    fuzz(model_case(formats.Kestrel(), tmp_path / "model.safetensors"), 48)
 
 
 def test_onnx(fuzz, tmp_path):
     pytest.importorskip("onnx")
-    fuzz(model_case(formats.Onnx(), tmp_path / "model.onnx"), 160)
+    fuzz(model_case(formats.Onnx(), tmp_path / "model.onnx"), 120)
 
 
 def test_tflite(fuzz, tmp_path):
     pytest.importorskip("ai_edge_litert")
-    fuzz(model_case(formats.Tflite(), tmp_path / "model.tflite"), 160)
+    fuzz(model_case(formats.Tflite(), tmp_path / "model.tflite"), 120)

@@ -213,6 +213,13 @@ def label_a_constant(graph, tensors, index):
     graph.update(classes=["a", "b"], labelled=["extra"])
 
 
+def pad_the_labels(graph, value):
+    label_the_output(graph, ["a", "b"])
+    shape = [{"batch": 1}, 2]
+    add_output(graph, "pad", [graph["outputs"]["extra"]], shape, "int32", starts=[0, 0], steps=[1, 1], value=value)
+    graph["nodes"][-1]["attributes"]["shape"] = shape
+
+
 def widen(graph, width):
     shape = [width, {"batch": 1}, 3]
     add_output(graph, "broadcast", [0], shape)
@@ -241,6 +248,10 @@ INCONSISTENT = [
     (lambda g, t: label_the_output(g, ["only"]), "outside its 1 classes"),
     (lambda g, t: label_a_constant(g, t, 2), "outside its 2 classes"),
     (lambda g, t: label_a_constant(g, t, -1), "outside its 2 classes"),
+    (lambda g, t: pad_the_labels(g, 2), "outside its 2 classes"),
+    (lambda g, t: pad_the_labels(g, 0.5), "pads int32 with 0.5"),
+    (lambda g, t: pad_the_labels(g, 2**31), "pads int32 with 2147483648"),
+    (lambda g, t: pad_the_labels(g, float("nan")), "pads int32 with nan"),
 ]
 
 
@@ -298,6 +309,14 @@ def test_class_labels_are_saved_and_used_in_training(path):
     np.testing.assert_array_equal(net.predict(X)[1].ravel(), net.classes[plain.predict(X).argmax(1)])
     history = net.fit(X, net.classes[Y], class_weight={"dog": 3}, epochs=2, progress=False)
     assert history.loss == fit(plain, 2, class_weight=[1, 3])
+
+
+def test_crossed_bounds_of_an_integer_layer_are_refused(path):
+    ks.quantize(ks.Network([3, 2], seed=0), X).save(path)
+    graph, training, tensors = opened(path)
+    first(graph, "integer_matmul")["attributes"].update(low=9, high=8)
+    with pytest.raises(ks.FormatError, match="lower bound, 9, is above"):
+        ks.load(write(path, graph, training, tensors))
 
 
 def test_integer_layers_do_not_copy_shared_weights_without_limit(path):
