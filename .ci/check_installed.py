@@ -64,7 +64,7 @@ def check_missing_extras():
         ("cuda", lambda: net.to("cuda")),
     ]
     for extra, use in uses:
-        with np.testing.assert_raises(ImportError) as raised:
+        with np.testing.assert_raises(RuntimeError if extra == "cuda" else ImportError) as raised:
             use()
         message = str(raised.exception)
         command = re.search(r"pip install ([\w -]+)", message)
