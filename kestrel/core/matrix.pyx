@@ -47,7 +47,7 @@ cdef inline bint beats(float later, float earlier) noexcept nogil:
 
 cdef Py_ssize_t first_largest(const float *x, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t left, best = 0
-    cdef int32_t found
+    cdef int32_t found = 0
     cdef Strided span, out = strided(<float *>&found, 1, 0)
     for left from 0 <= left < count by ARGMAX_SPAN:
         span = strided(x + left, 0, 1)
