@@ -151,8 +151,13 @@ def _slice_shape(x: Shape, *, axis: int, start: int, count: int, step: int) -> S
     return shapes.replaced(x, axis, count)
 
 
+def _indices(start: int, count: int, step: int) -> Array:
+    """A single element's step may be of any size, even one that NumPy cannot hold."""
+    return start + (step if count > 1 else 1) * np.arange(count)
+
+
 def _taken(axis: int, start: int, count: int, step: int) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, start + step * np.arange(count))
+    return (*[slice(None)] * axis, _indices(start, count, step))
 
 
 def _slice_gradient(g: Node, node: Node, i: int, *, axis: int, start: int, count: int, step: int) -> Node:
@@ -186,7 +191,7 @@ def _pad_gradient(g: Node, node: Node, i: int, *, value: float, **layout: Any) -
 
 def _pad(x: Array, *, shape: Sequence[int], starts: Sequence[int], steps: Sequence[int], value: float) -> Array:
     result = np.full(shape, value, x.dtype)
-    result[np.ix_(*(start + step * np.arange(n) for n, start, step in zip(x.shape, starts, steps, strict=True)))] = x
+    result[np.ix_(*map(_indices, starts, x.shape, steps))] = x
     return result
 
 

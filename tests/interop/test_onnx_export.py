@@ -28,6 +28,7 @@ EXPRESSIONS = {
     "dense": lambda x: ks.dropout(ks.Dense(5)(x), 0.5),
     "reductions": lambda x: x.sum(1) + x.max(1) + x.mean((1, 2), keepdims=True)[:, 0],
     "views": lambda x: ks.concatenate([x[:, :, 2::-2], x[:, :, 1:]], axis=2).transpose(1, 0, 2),
+    "one element with a vast step": lambda x: x[:, 1 :: 2**70] + ks.Node.constant([1, 2])[:: -(2**70)],
     "merged batch": lambda x: ks.Dense(2)(x.reshape(-1, 3)).reshape(-1, 8),
     "broadcast": lambda x: x[:, :1].broadcast_to(x.shape) + ks.Node.constant(2).broadcast_to(x.shape),
     "index": lambda x: x.apply("argmax").apply("to_float"),

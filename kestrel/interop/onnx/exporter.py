@@ -80,6 +80,7 @@ def _with_alpha(op: str) -> Export:
 
 
 def _slice(w: Writer, node: Node, x: str, *, axis: int, start: int, count: int, step: int) -> str:
+    step = step if count > 1 else 1  # it may not fit an int64
     end = start + count * step
     return w.op("Slice", x, *map(w.integers, (start, end if end >= 0 else -(2**63), axis, step)))
 
