@@ -15,10 +15,19 @@ def _moments(run: Run, state: Array) -> list[Array]:
     return list(state[run.size - run.moment_count * run.weight_bytes :].reshape(run.moment_count, run.weight_bytes))
 
 
+def _one_moment(model: Model) -> tuple[Array, Run | None, Array]:
+    """The weights, the run and its state. They are read again if another thread starts a run meanwhile."""
+    while True:
+        run = model.run
+        held, state = (run.bytes, run.state) if run else (np.empty(0, np.uint8), None)
+        weights, *copies = model.weights.read(*[state.piece] if state else [])
+        if model.run is run and (run is None or run.state is state):
+            return weights, run, copies[0] if state else held
+
+
 def capture(model: Model, with_optimizer: bool) -> file.Contents:
     """The weights and the optimizer's state come from one moment, even while another thread trains."""
-    run = model.run if with_optimizer else None
-    weights, *state = model.weights.read(*[run.state.piece] if run and run.state else [])
+    weights, run, held = _one_moment(model) if with_optimizer else (model.weights.read()[0], None, np.empty(0))
     training: dict[str, Any] = {
         "frozen": sorted(model.frozen),
         "losses": {name: losses.describe(loss) for name, loss in model.losses.items()},
@@ -26,7 +35,6 @@ def capture(model: Model, with_optimizer: bool) -> file.Contents:
     }
     tensors: dict[str, Array] = {}
     if run:
-        held = state[0] if state else run.bytes
         counters = dict(zip(COUNTERS, held.view(np.uint64)[: len(COUNTERS)].tolist(), strict=True))
         training["run"] = {
             "optimizer": run.optimizer.describe(),

@@ -109,7 +109,7 @@ def _adopt(model: Model, run: Run, objective: Objective, seed: int | None) -> No
     if seed is not None and (run is not model.run or run.counters[first] != seed):
         run.counters[first:] = [seed, 0, 0]
     model.run = run
-    model.losses.update(objective.losses)
+    model.losses = model.losses | dict(objective.losses)  # a new dict, since another thread may be saving the old
 
 
 def _checked_seed(seed: int | None) -> int | None:

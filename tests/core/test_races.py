@@ -151,3 +151,26 @@ def test_values_differentiate_in_many_threads_through_the_same_cached_programs()
             assert a.grad == 3 * (i + 1) ** 2
 
     together(job)
+
+
+@pytest.mark.parametrize("optimizer", [None, ks.Adam(0.1)], ids=["continued", "new"])
+def test_a_checkpoint_is_whole_when_a_fit_begins_during_it(optimizer):
+    x, first = np.eye(3), ks.Network([3, 3], seed=0)
+    first.fit(x, x, epochs=1, progress=False)
+    net, expected = pickle.loads(pickle.dumps(first)), pickle.loads(pickle.dumps(first))
+    weights = net._model.weights
+
+    class Overtaken:
+        """As if another thread ran just before the weights were read."""
+
+        def read(self, *pieces):
+            net._model.weights = weights
+            net.fit(x, x, optimizer=optimizer, epochs=3, progress=False)
+            return weights.read(*pieces)
+
+    net._model.weights = Overtaken()
+    saved = pickle.loads(pickle.dumps(net))
+    expected.fit(x, x, optimizer=optimizer, epochs=3, progress=False)
+    for each in (saved, expected):
+        each.fit(x, x, epochs=2, progress=False)
+    assert_array_equal(saved.predict(x), expected.predict(x))
