@@ -80,6 +80,7 @@ def parse() -> tuple[argparse.Namespace, Recipe]:
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu", help="cpu, or cuda for an NVIDIA GPU (default: cpu)")
     parser.add_argument("--plot", metavar="FILE", help="draw the curves and the worst mistakes (needs matplotlib)")
     parser.add_argument("--save", metavar="FILE", help="save the trained network")
     options = parser.parse_args()
@@ -132,7 +133,7 @@ def main() -> None:
         from matplotlib.figure import Figure  # before training, in case it is missing
     (x, y), (x_test, y_test), sampled = load(options)
     print(f"{'A sample of MNIST' if sampled else 'MNIST'}: {len(x):,} training and {len(x_test):,} test images")
-    net = recipe.build(recipe.hidden, options.seed)
+    net = recipe.build(recipe.hidden, options.seed).to(options.device)
     print(net.summary(), end="\n\n")
 
     def targets(labels: NDArray[np.int64]) -> NDArray[Any]:
@@ -171,12 +172,13 @@ def main() -> None:
         figure.savefig(options.plot)
     if options.save:
         net.save(options.save)
-    print(f"time: {seconds:.2f} s\narena: {net.arena_bytes:,} bytes\ninstruction set: {ks.isa()}")
+    target = ks.isa() if net.device == "cpu" else net.device
+    print(f"time: {seconds:.2f} s\narena: {net.arena_bytes:,} bytes\ninstruction set: {target}")
     print(f"test accuracy: {accuracy():.2%}" + " (on the sample, not all of MNIST)" * sampled)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except (OSError, ValueError, ImportError, ks.DivergenceError) as error:
+    except (OSError, ValueError, ImportError, MemoryError, RuntimeError, ks.DivergenceError) as error:
         sys.exit(f"error: {error}")

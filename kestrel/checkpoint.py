@@ -6,6 +6,7 @@ import numpy as np
 
 from kestrel import checks, losses, optimizers
 from kestrel.graph import file
+from kestrel.graph.back_end import BackEnd
 from kestrel.graph.node import Array
 from kestrel.model import COUNTERS, Model, Run
 
@@ -48,10 +49,10 @@ def capture(model: Model, with_optimizer: bool) -> file.Contents:
     return file.encode(model.graph, model.layout.unpack(weights), training, tensors)
 
 
-def restore(contents: file.Contents) -> Model:
+def restore(contents: file.Contents, back_end: BackEnd | None = None) -> Model:
     graph, weights, training = file.decode(contents)
     with file.inconsistency("the model"):
-        model = Model(graph, weights)
+        model = Model(graph, weights, back_end)
     with file.inconsistency("its training state"):
         model.frozen = {name for name in training["frozen"] if checks.choice(name, "a frozen name", graph.parameters)}
         model.losses = {name: losses.restore(loss) for name, loss in training["losses"].items()}

@@ -105,10 +105,11 @@ def gradcheck(
     from kestrel import training
 
     tolerance, entries = checks.real(tolerance, "tolerance"), checks.whole(entries, "entries")
-    model, generator = net._model, np.random.default_rng(seed)
+    # The reference runs on the CPU, whichever device the gradients come from.
+    model, generator = (net if net.device == "cpu" else net.to("cpu"))._model, np.random.default_rng(seed)
     objective = model.objective(loss, y)
     arrays, rows = training.as_arrays(model, objective, x, y, None)
-    gradients = training.gradients(model, objective, arrays, rows, "backprop")
+    gradients = training.gradients(net._model, objective, arrays, rows, "backprop")
     if not gradients:
         raise ValueError("the network has no parameters to check")
     costs = Costs(model.graph, objective)

@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from kestrel import checks, losses
-from kestrel.core.arena import Arena
 from kestrel.core.arrays import as_numbers
-from kestrel.core.optimizer import OptimizerState, moment_count, state_bytes
-from kestrel.core.program import Weights
-from kestrel.graph import compiler, shapes
+from kestrel.core.optimizer import moment_count, state_bytes
+from kestrel.graph import shapes
+from kestrel.graph.back_end import BackEnd
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Array, Parameter
 from kestrel.graph.plan import Roots
-from kestrel.graph.storage import WeightLayout
 from kestrel.losses import Loss
 from kestrel.objective import Objective, Planned, Task
 from kestrel.optimizers import LARGEST, Optimizer
@@ -37,35 +35,33 @@ class Run:
         self.moment_count, self.size = moment_count(rule), state_bytes(rule, weight_bytes)
         self.batch_size = 32
         self.shuffle = True
-        self.state: OptimizerState | None = None
-        self.bytes: Array = np.zeros(self.size, np.uint8)  # the state's, once there is one
+        self.state: Any = None
+        self.bytes: Array = np.zeros(self.size, np.uint8)  # the state's, or its counters, once there is one
         self.programs: tuple[Any, Any] = (None, None)  # those of the last fit, and what they were planned for
 
     @property
     def counters(self) -> Array:
         return self.bytes[: 8 * len(COUNTERS)].view(np.uint64)
 
-    def arena_with_state(self, other_bytes: int) -> tuple[Arena, OptimizerState]:
+    def arena_with_state(self, back_end: BackEnd, other_bytes: int) -> tuple[Any, Any]:
         """A block for gradients. The first one also holds the optimizer's state."""
-        arena = Arena(other_bytes + (self.size if self.state is None else 0))
+        arena = back_end.Arena(other_bytes + (self.size if self.state is None else 0))
         if self.state is None:
-            state = OptimizerState(self.optimizer.native(), self.weight_bytes, arena)
-            placed = np.frombuffer(memoryview(state.piece), np.uint8)
-            placed[:] = self.bytes
+            state, placed = back_end.optimizer_state(self.optimizer.native(), self.weight_bytes, arena, self.bytes)
             self.bytes, self.state = placed, state  # only once it is filled: another thread may be saving
         return arena, self.state
 
 
 class Model:
-    def __init__(self, graph: Graph, arrays: Sequence[Any]) -> None:
-        self.graph, self.target = graph, compiler.cpu_target()
-        self.layout = WeightLayout(graph.parameters.values(), graph.nodes, self.target)
+    def __init__(self, graph: Graph, arrays: Sequence[Any], back_end: BackEnd | None = None) -> None:
+        self.graph = graph
+        self.back_end = back_end = back_end or BackEnd()
+        self.target, self.layout, self.slots = back_end.target, back_end.layout(graph), back_end.slots()
         packed = self.packed(arrays)
-        roots, rows = Roots(list(graph.outputs.values())), compiler.tile_rows(graph.nodes)
-        self.plan = compiler.make_plan(graph.inputs, list(graph.outputs), roots, self.layout, self.target, rows)
-        self.code, self.slots = compiler.make_code(self.plan), compiler.slot_count()
-        self.arena = Arena(self.layout.size + self.code.program_bytes(self.slots))
-        self.weights = Weights(self.arena.allocate(self.layout.size))
+        roots, rows = Roots(list(graph.outputs.values())), back_end.tile_rows(graph)
+        self.plan, self.code = back_end.compile(graph.inputs, list(graph.outputs), roots, self.layout, rows)
+        self.arena = back_end.Arena(self.layout.size + self.code.program_bytes(self.slots))
+        self.weights = back_end.Weights(self.arena.allocate(self.layout.size))
         self.weights.write(packed)
         self.frozen = {name for name, p in graph.parameters.items() if isinstance(p, Parameter) and not p.trainable}
         self.losses: dict[str, Loss] = {}  # that each output last trained with
@@ -103,7 +99,7 @@ class Model:
         keeps = all(losses.is_built_in(loss) for _, loss in task.objective.losses)
         planned = self._planned.get(task) if keeps else None
         if planned is None:
-            planned = Planned(self.graph, self.layout, self.target, task)
+            planned = Planned(self.graph, self.layout, self.back_end, task)
             if keeps:
                 self._planned = dict([*self._planned.items(), (task, planned)][-KEPT_PLANS:])
         return planned

@@ -42,8 +42,9 @@ def _initialised(graph: Graph, seed: int | None) -> Model:
     return Model(graph, [p.initial(generator, p.shape) for p in graph.parameters.values() if isinstance(p, Parameter)])
 
 
-def _unpickle(kind: type[Network], metadata: dict[str, str], tensors: dict[str, Array]) -> Network:
-    return kind._of(restore(file.Contents(metadata, tensors)))
+def _unpickle(kind: type[Network], metadata: dict[str, str], tensors: dict[str, Array], *place: str) -> Network:
+    network = kind._of(restore(file.Contents(metadata, tensors)))
+    return network.to(*place) if place else network
 
 
 class Network(Executor):
@@ -89,6 +90,10 @@ class Network(Executor):
     @classmethod
     def _of(cls, model: Model, lender: Network | None = None) -> Self:
         kind: Any = LabelledNetwork if model.graph.labelled else cls
+        if model.back_end.device != "cpu":
+            from kestrel import gpu
+
+            kind = gpu.LabelledGpuNetwork if model.graph.labelled else gpu.GpuNetwork
         network: Self = kind.__new__(kind)
         network._bind(model, lender)
         return network
@@ -105,6 +110,23 @@ class Network(Executor):
         >>> workers = [net.context() for _ in range(4)]
         """
         return self._of(self._model, self)
+
+    def to(self, device: str, precision: str = "float32") -> Network:
+        """A copy, with its training state, on "cuda", "cuda:N" or "cpu". docs/gpu.md describes the GPU.
+
+        With `precision="float16"`, a GPU rounds the two sides of each product to float16 when it predicts.
+
+        >>> Network([4, 2], seed=0).to("cpu").device
+        'cpu'
+        """
+        from kestrel.gpu import moved
+
+        return moved(self, device, precision)
+
+    @property
+    def device(self) -> str:
+        """Where it runs: "cpu", or a GPU such as "cuda:0"."""
+        return self._model.back_end.device
 
     @functools.cached_property
     def _integer(self) -> IntegerRunner:
@@ -190,7 +212,8 @@ class Network(Executor):
     def __repr__(self) -> str:
         graph = self._model.graph
         size = "quantized" if graph.quantized else f"{graph.parameter_count:,} parameters"
-        return f"<Network {self.inputs} -> {self.outputs}, {size}>"
+        place = "" if self.device == "cpu" else f", on {self._model.back_end.description}"
+        return f"<Network {self.inputs} -> {self.outputs}, {size}{place}>"
 
     def get_weights(self) -> list[Array]:
         """Copies of the parameters, [W0, b0, W1, b1, ...], with each W shaped (inputs, outputs).
@@ -345,12 +368,14 @@ class Network(Executor):
         file.write(capture(self._model, checkpoint), path)
 
     def __reduce__(self) -> tuple[Callable[..., Network], tuple[Any, ...], dict[str, Any]]:
-        attributes = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_model", "_arena", "_integer", "predict_int8")
-        }
-        return _unpickle, (type(self), *capture(self._model, True)), attributes
+        back_end = self._model.back_end
+        kind, *place = (type(self),) if self.device == "cpu" else (Network, back_end.device, back_end.precision)
+        return _unpickle, (kind, *capture(self._model, True), *place), self._attributes()
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that a copy takes along."""
+        made = ("_model", "_arena", "_executor", "_integer", "predict_int8")
+        return {name: value for name, value in vars(self).items() if name not in made}
 
 
 class LabelledNetwork(Network):

@@ -10,15 +10,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from kestrel import losses
-from kestrel.core.feed import Domain, Feed
+from kestrel.core.feed import Domain
 from kestrel.core.score import Tally
-from kestrel.graph import compiler, shapes
+from kestrel.graph import shapes
 from kestrel.graph.autodiff import backpropagate
+from kestrel.graph.back_end import BackEnd
 from kestrel.graph.model import Graph, mixes_rows
 from kestrel.graph.modes import for_training
 from kestrel.graph.node import Node, apply, topological_order
 from kestrel.graph.plan import Roots
-from kestrel.graph.storage import Target, WeightLayout
+from kestrel.graph.storage import WeightLayout
 from kestrel.losses import Loss
 
 
@@ -129,7 +130,8 @@ def _clipped(gradients: Sequence[Node], limit: float) -> list[Node]:
 class Planned:
     """The code for a task, and where in its scratch the costs and gradients lie."""
 
-    def __init__(self, graph: Graph, layout: WeightLayout, target: Target, task: Task) -> None:
+    def __init__(self, graph: Graph, layout: WeightLayout, back_end: BackEnd, task: Task) -> None:
+        self._back_end = back_end
         parameters = [graph.parameters[name] for name in task.parameters]
         costs = Costs(graph, task.objective, parameters if task.kind == "train" else (), task.rows)
         terms = [*costs.terms, (Tally.HITS, costs.hits)] if task.kind == "score" and costs.hits else costs.terms
@@ -146,8 +148,8 @@ class Planned:
             ][::-1]
         kept = gradients if task.finite_difference or task.kind == "gradients" else []
         roots = Roots((), [node for _, node in terms], kept, updates + costs.assignments)
-        self.plan = compiler.make_plan(costs.inputs, (), roots, layout, target, task.rows)
-        self.code = compiler.make_code(self.plan)
+        tallies = [tally for tally, _ in terms]
+        self.plan, self.code = back_end.compile(costs.inputs, (), roots, layout, task.rows, tallies)
         self.adds_up = all(_adds_up(cost) for _, cost in costs.terms)
         self.names, self.domains = tuple(costs.inputs), tuple(costs.domains)
         self.terms = [
@@ -159,8 +161,8 @@ class Planned:
             buffer, panels = layout.places[parameter]
             self.nudged.append((buffer.offset, panels.rows, panels.cols, gradient.offset))
 
-    def feed(self, arrays: tuple[Any, ...], prefix: str = "") -> Feed:
-        return Feed(self.code, tuple(prefix + name for name in self.names), self.domains, arrays)
+    def feed(self, arrays: tuple[Any, ...], prefix: str = "") -> Any:
+        return self._back_end.Feed(self.code, tuple(prefix + name for name in self.names), self.domains, arrays)
 
 
 def _in_order(given: Any, names: Sequence[str], several: bool, role: str) -> list[Any]:

@@ -12,10 +12,9 @@ import numpy as np
 
 from kestrel import checks
 from kestrel.core.arena import Arena, Piece
-from kestrel.core.arrays import as_numbers
 from kestrel.core.backprop import Stepper, Trainer
 from kestrel.core.epochs import Epochs
-from kestrel.core.feed import Domain, Feed
+from kestrel.core.feed import Domain
 from kestrel.core.program import Weights
 from kestrel.core.score import Scorer
 from kestrel.graph import shapes
@@ -36,7 +35,7 @@ def as_arrays(
     """The data in the plan's order, and the rows in it. The feed checks that the arrays agree on that."""
     given = arrange(model.graph, objective, x, y, sample_weight, prefix)
     names = ["x"] * len(model.graph.inputs) + ["y"] * len(objective.losses) + ["sample_weight"]
-    arrays = tuple(as_numbers(array, prefix + name) for array, name in zip(given, names, strict=False))
+    arrays = tuple(model.back_end.as_numbers(array, prefix + name) for array, name in zip(given, names, strict=False))
     for node, array in zip(model.graph.inputs.values(), arrays, strict=False):
         if node.batch_axis is not None and array.ndim == len(node.shape):
             return arrays, max(array.shape[node.batch_axis], 1)
@@ -50,8 +49,8 @@ def _scoring(model: Model, objective: Objective, rows: int) -> Planned:
 
 def _apart(model: Model, planned: Planned, packed: Array | None = None) -> tuple[Weights, Arena]:
     """A copy of the weights and room for a program, so that a long call sees one moment and holds no thread up."""
-    arena = Arena(model.layout.size + planned.code.program_bytes(model.slots))
-    weights = Weights(arena.allocate(model.layout.size))
+    arena = model.back_end.Arena(model.layout.size + planned.code.program_bytes(model.slots))
+    weights = model.back_end.Weights(arena.allocate(model.layout.size))
     weights.write(model.weights.read()[0] if packed is None else packed)
     return weights, arena
 
@@ -59,7 +58,7 @@ def _apart(model: Model, planned: Planned, packed: Array | None = None) -> tuple
 def evaluate(model: Model, objective: Objective, arrays: tuple[Array, ...], rows: int) -> Evaluation:
     planned = _scoring(model, objective, rows)
     feed = planned.feed(arrays)
-    scorer = Scorer(planned.code, *_apart(model, planned), model.slots, planned.terms)
+    scorer = model.back_end.loops().Scorer(planned.code, *_apart(model, planned), model.slots, planned.terms)
     scorer.check(feed)
     return Evaluation(*scorer.evaluate(feed))
 
@@ -73,7 +72,9 @@ def gradients(
         Task(objective, rows, "gradients", tuple(parameters), checks.choice(gradient, "gradient", GRADIENTS))
     )
     feed = planned.feed(arrays)
-    stepper = Stepper(planned.code, *_apart(model, planned, packed), model.slots, planned.terms, planned.nudged, None)
+    stepper = model.back_end.loops().Stepper(
+        planned.code, *_apart(model, planned, packed), model.slots, planned.terms, planned.nudged, None
+    )
     stepper.check(feed)
     scratch = stepper.differentiate(feed)
     return [
@@ -132,10 +133,11 @@ def _programs(
 ) -> tuple[Stepper, Scorer | None, Piece | None]:
     """Everything that a run of steps writes to, in one arena."""
     size = sum(planned.code.program_bytes(model.slots) for planned in (steps, scores) if planned)
-    arena, state = run.arena_with_state(size + keep_best * model.layout.size)
+    arena, state = run.arena_with_state(model.back_end, size + keep_best * model.layout.size)
+    loops = model.back_end.loops()
     return (
-        Stepper(steps.code, model.weights, arena, model.slots, steps.terms, steps.nudged, state),
-        Scorer(scores.code, model.weights, arena, model.slots, scores.terms) if scores else None,
+        loops.Stepper(steps.code, model.weights, arena, model.slots, steps.terms, steps.nudged, state),
+        loops.Scorer(scores.code, model.weights, arena, model.slots, scores.terms) if scores else None,
         arena.allocate(model.layout.size) if keep_best else None,
     )
 
@@ -163,9 +165,11 @@ def trainer(
         _adopt(model, run, objective, seed)
     # A step's weights may be negative, as advantages are in policy gradients.
     domains = tuple(Domain.REAL if domain == Domain.NOT_NEGATIVE else domain for domain in planned.domains)
-    feed, graph = Feed(planned.code, planned.names, domains), model.graph
+    feed, graph = model.back_end.Feed(planned.code, planned.names, domains), model.graph
     keys = tuple(graph.inputs), tuple(name for name, _ in objective.losses), ("sample_weight",) * objective.weighted
-    return Trainer(stepper, feed, functools.partial(arrange, graph, objective), None if graph.classes else keys)
+    arranged = functools.partial(arrange, graph, objective)
+    step: Trainer = model.back_end.loops().Trainer(stepper, feed, arranged, None if graph.classes else keys)
+    return step
 
 
 class _Progress:
@@ -239,7 +243,9 @@ def fit(
 
         history = History()
         bar = _Progress(epochs, history) if progress else None
-        loop = Epochs(stepper, feed, scorer, judged, best, run.shuffle, patience, bar.show if bar else None)
+        loop = model.back_end.loops().Epochs(
+            stepper, feed, scorer, judged, best, run.shuffle, patience, bar.show if bar else None
+        )
         try:
             _run_epochs(loop, epochs, history, callback, scorer if validation is not None else None, bar)
         finally:

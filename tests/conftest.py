@@ -8,6 +8,9 @@ from hypothesis import settings
 
 from kestrel.kernels import table
 
+# Triton reads this once, as it is imported. .ci/gpu sets it to 0, which runs tests/cuda on a GPU.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+
 # Every run draws the same examples, and a busy machine fails none of them.
 settings.register_profile("kestrel", derandomize=True, deadline=None, database=None)
 settings.load_profile("kestrel")

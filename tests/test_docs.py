@@ -14,7 +14,7 @@ from kestrel.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ORACLES = ("torch", "onnx", "sklearn")
+NEEDS = {"torch": "torch", "onnx": "onnx", "sklearn": "sklearn", "cuda": "triton"}  # a word in the code, and a module
 
 
 def code_of(page, language="python"):
@@ -26,9 +26,9 @@ def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in code_of(page):
-        for name in ORACLES:
-            if name in block:
-                pytest.importorskip(name)
+        for word, module in NEEDS.items():
+            if word in block:
+                pytest.importorskip(module)
         exec(compile(block, page.name, "exec"), namespace)
 
 

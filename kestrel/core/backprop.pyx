@@ -10,7 +10,7 @@ from kestrel.core.program cimport SCRATCH, WEIGHTS, execute
 from kestrel.core.score cimport cost_of, no_totals
 from kestrel.kernels.table cimport panel_width
 
-from kestrel.errors import DivergenceError
+from kestrel.errors import divergence, too_many_rows
 
 cnp.import_array()
 
@@ -86,11 +86,7 @@ cdef class Stepper(Scorer):
         return 0
 
     cdef int diverge(self, Py_ssize_t batch, double cost) except -1 with gil:
-        cause = "an update overflowed" if isfinite(cost) else f"the cost became {cost}"
-        raise DivergenceError(
-            f"training diverged in epoch {self.state.counters.epochs + 1}, at batch {batch + 1}: {cause}. The weights "
-            f"are still finite. Start again with a lower learning rate, such as {self.state.settings.rate / 10:.3g}, "
-            "or scale the data")
+        raise divergence(self.state.counters.epochs, batch, cost, self.state.settings.rate)
 
     def differentiate(self, Feed feed not None):
         """Run the forward and backward parts on the whole feed, and return the scratch, where the gradients are."""
@@ -157,8 +153,7 @@ cdef class Trainer:
                 self.arrays[:] = self.arrange(x, y, sample_weight)
             self.feed.bind(self.arrays)
             if self.feed.count > self.stepper.code.rows:
-                raise ValueError(f"x has {self.feed.count} rows, but this trainer was planned for at most "
-                                 f"{self.stepper.code.rows}; make one with a larger batch_size")
+                raise too_many_rows(self.feed.count, self.stepper.code.rows)
             self.stepper.ready(&machine, self.feed, 0)
             self.feed.check(&machine, 0, self.feed.count)
             with nogil:

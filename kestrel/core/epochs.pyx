@@ -8,7 +8,6 @@ from kestrel.core.arena cimport Piece
 from kestrel.core.backprop cimport Stepper
 from kestrel.core.feed cimport Feed, Order, shuffled
 from kestrel.core.optimizer cimport Counters
-from kestrel.core.program cimport mix
 from kestrel.core.score cimport Scorer, Totals, Turn, cost_of, no_totals
 
 
@@ -62,7 +61,7 @@ cdef class Epochs:
         cdef Order order
         cdef Totals judged
         if self.shuffle:
-            order = shuffled(mix(mix(counters.seed) + counters.shuffles), self.feed.count)
+            order = shuffled(self.stepper.state.shuffle_key(), self.feed.count)
         while self.totals.rows < self.feed.count:
             self.stepper.step(self.feed, &order if self.shuffle else NULL, &self.totals, self.turn)
             self.turn.spend(self.stepper.code.work)

@@ -8,7 +8,7 @@ from kestrel.core.arrays cimport (MAX_RANK, as_indices, as_levels, as_numbers, c
                                   new_array, overlap, read_rows)
 from kestrel.core.matmul cimport LONG_WORK, PARALLEL_WORK, STREAMED_ROWS
 from kestrel.core.pool cimport run_tasks, thread_limit
-from kestrel.core.program cimport MAX_PORTS, PORTS, Machine, execute
+from kestrel.core.program cimport MAX_PORTS, PORTS, Code, Machine, execute
 from kestrel.kernels.system cimport enter_float_mode, leave_float_mode
 
 from collections.abc import Mapping
@@ -165,7 +165,7 @@ cdef inline bint by_name(object x) except -1:
     return type(x) is dict or isinstance(x, Mapping)
 
 
-cdef int check_names(object given, tuple names, str role, bint all_needed) except -1:
+cpdef int check_names(object given, tuple names, str role, bint all_needed) except -1:
     if type(given) is not dict and not isinstance(given, Mapping):
         raise TypeError(f"the {role}s must be a dict with the keys {list(names)}, got {type(given).__name__}")
     cdef Py_ssize_t known = 0  # counted by looking up, since an iterator would be allocated
@@ -177,6 +177,16 @@ cdef int check_names(object given, tuple names, str role, bint all_needed) excep
     if all_needed and known != len(names):
         raise ValueError(f"missing {role}s: {[name for name in names if name not in given]}")
     return 0
+
+
+def count_rows(Code code not None, list arrays not None, tuple labels not None):
+    """Check the shapes of the inputs, and give their rows, or a negative number if none has a batch axis."""
+    cdef Rows rows
+    cdef Py_ssize_t i = 0, count = ANY
+    for array, label, _ in zip(arrays, labels, code.input_names):
+        bind_input(&rows, &code.ports[i], as_numbers(array, label), &count, label)
+        i += 1
+    return count
 
 
 cdef class Executor(Program):
@@ -204,17 +214,21 @@ cdef class Executor(Program):
         return result
 
     def _predict_several(self, x, out):
-        self._check_ready()
         if by_name(x):
             return self.run(x, out)
-        if self.code.inputs != 1 or out is not None:
-            raise TypeError(f"this network has the inputs {list(self.code.input_names)} and the outputs "
-                            f"{list(self.code.output_names)}; call run() with dicts of them")
-        return tuple(self.run({self.code.input_names[0]: x}).values())
+        inputs, outputs = self._port_names()
+        if len(inputs) != 1 or out is not None:
+            raise TypeError(f"this network has the inputs {list(inputs)} and the outputs {list(outputs)}; call run() "
+                            "with dicts of them")
+        return tuple(self.run({inputs[0]: x}).values())
 
     def _check_ready(self):
         if self.code is None:
             raise RuntimeError("this object was never initialised")
+
+    def _port_names(self):
+        self._check_ready()
+        return self.code.input_names, self.code.output_names
 
     def run(self, inputs, out=None):
         """Every output by name, from every input by name. An output may be written over an input of its shape.

@@ -37,4 +37,5 @@ cdef class OptimizerState:
 
     cdef double rate_at(self, double epoch) noexcept nogil
     cdef void prepare(self, Machine *machine, double part_of_epoch) noexcept nogil
+    cdef uint64_t shuffle_key(self) noexcept nogil
     cdef void forget_moments(self) noexcept nogil

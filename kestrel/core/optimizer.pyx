@@ -51,6 +51,9 @@ cdef class OptimizerState:
         machine.moments[0] = self.piece.data + <int>ALIGNMENT
         machine.moments[1] = machine.moments[0] + (self.weight_bytes if s.rule == ADAM else 0)
 
+    cdef uint64_t shuffle_key(self) noexcept nogil:
+        return mix(mix(self.counters.seed) + self.counters.shuffles)
+
     cdef void forget_moments(self) noexcept nogil:
         memset(self.piece.data + <int>ALIGNMENT, 0, self.piece.size - <int>ALIGNMENT)
         self.counters.steps = 0

@@ -39,6 +39,7 @@ def export_c(
         raise ValueError("a loss is used only by the training step; pass trainable=True as well")
     if state is not None:
         net.stream(state)  # checks it
+    net = net if net.device == "cpu" else net.to("cpu")  # whose answers the header's self-test holds
     model, trained = net._model, []
     if trainable:
         fixed = model.frozen | model.graph.statistics

@@ -66,10 +66,24 @@ class Plan:
         if lowering.prepares and not roots.costs and not roots.updates and not roots.gradients:
             self._hoist()
         # A plan whose gradients are filled in from outside runs its forward part many times on the same inputs.
-        self.lifetimes = self._lifetimes([*lowering.slots, *(port.buffer for port in self.inputs if lowering.slots)])
-        if not lowering.ports_in_scratch:
-            self.lifetimes = {buffer: span for buffer, span in self.lifetimes.items() if buffer.port is None}
-        self.scratch_bytes = self._place()
+        self._pinned = [*lowering.slots, *(port.buffer for port in self.inputs if lowering.slots)]
+        self._ports_in_scratch = lowering.ports_in_scratch
+        self.place([[view.buffer for view in (step.out, *step.operands)] for step in self.steps])
+
+    def place(self, uses: Sequence[Sequence[Buffer]]) -> None:
+        """From the buffers that each step touches. A back end that joins steps places them again, for its own."""
+        self.lifetimes = {
+            buffer: span
+            for buffer, span in self._lifetimes(uses).items()
+            if self._ports_in_scratch or buffer.port is None
+        }
+        sizes = [buffer.size for buffer in self.lifetimes]
+        if sum(sizes) >= 2**62:
+            raise MemoryError(f"a batch of {self.rows} rows needs more memory than can be addressed")
+        offsets = place(sizes, list(self.lifetimes.values()), self.target.alignment)
+        for buffer, offset in zip(self.lifetimes, offsets, strict=True):
+            buffer.offset = offset
+        self.scratch_bytes = max((buffer.offset + buffer.size for buffer in self.lifetimes), default=0)
 
     def __str__(self) -> str:
         def text(view: View) -> str:
@@ -94,23 +108,14 @@ class Plan:
                 self.fixed_bytes += align(buffer.size, self.target.alignment)
         self.steps, self.prepare_end = prepare + forward, len(prepare)
 
-    def _lifetimes(self, pinned: Sequence[Buffer]) -> dict[Buffer, tuple[int, int]]:
+    def _lifetimes(self, uses: Sequence[Sequence[Buffer]]) -> dict[Buffer, tuple[int, int]]:
         """The first and last step that need each buffer of the scratch."""
-        end = len(self.steps)
+        end = len(uses)
         lifetimes = {port.buffer: (self.prepare_end, self.prepare_end) for port in self.inputs}
-        for i, step in enumerate(self.steps):
-            for view in (step.out, *step.operands):
-                if view.buffer.region == "scratch":
-                    lifetimes[view.buffer] = lifetimes.get(view.buffer, (i, i))[0], i
+        for i, buffers in enumerate(uses):
+            for buffer in buffers:
+                if buffer.region == "scratch":
+                    lifetimes[buffer] = lifetimes.get(buffer, (i, i))[0], i
         for buffer in [port.buffer for port in self.outputs] + self.costs + self.gradients:
             lifetimes[buffer] = lifetimes.get(buffer, (end, end))[0], end
-        return lifetimes | dict.fromkeys(pinned, (0, end))
-
-    def _place(self) -> int:
-        sizes = [buffer.size for buffer in self.lifetimes]
-        if sum(sizes) >= 2**62:
-            raise MemoryError(f"a batch of {self.rows} rows needs more memory than can be addressed")
-        offsets = place(sizes, list(self.lifetimes.values()), self.target.alignment)
-        for buffer, offset in zip(self.lifetimes, offsets, strict=True):
-            buffer.offset = offset
-        return max((buffer.offset + buffer.size for buffer in self.lifetimes), default=0)
+        return lifetimes | dict.fromkeys(self._pinned, (0, end))
