@@ -51,6 +51,7 @@ def main() -> int:
         if obstacle := job.obstacle(options):
             facts[f"Skipped {job.key}"] = obstacle
             continue
+        facts |= {"GPU": machine.gpu()} if job.gpu else {}
         print(f"measuring {job.key}", file=sys.stderr)
         table = job.run(options)
         if table is None:
@@ -62,7 +63,7 @@ def main() -> int:
         failed = True
 
     limit = arguments.fma_limit
-    if limit is None and any(table.ratios for table in tables.values()):
+    if limit is None and any(table.ratios and not table.on_gpu for table in tables.values()):
         limit = report.estimate_limit(filter(None, [LIMIT_PROBE.run(options), *tables.values()]))
     if limit:
         source = "as given" if arguments.fma_limit else "an estimate: the best rate seen on large dense work"

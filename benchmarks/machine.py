@@ -3,13 +3,15 @@
 import os
 import platform
 import re
+import shutil
+import subprocess
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 import kestrel as ks
 
-PACKAGES = ("numpy", "ai-edge-litert", "onnxruntime", "openvino", "torch", "jax", "scikit-learn")
+PACKAGES = ("numpy", "ai-edge-litert", "onnxruntime", "openvino", "torch", "triton", "jax", "scikit-learn")
 CPUS = Path("/sys/devices/system/cpu")
 
 
@@ -22,6 +24,13 @@ def cores() -> list[int]:
     """One logical CPU from each physical core that this process may use."""
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return list({_read(CPUS / f"cpu{i}/topology/thread_siblings_list") or i: i for i in allowed}.values())
+
+
+def gpu() -> str:
+    """The name and driver of each NVIDIA GPU, or nothing."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    run = subprocess.run(command, capture_output=True, text=True) if shutil.which(command[0]) else None
+    return "; ".join(run.stdout.splitlines()) if run and not run.returncode else ""
 
 
 def describe() -> dict[str, str]:

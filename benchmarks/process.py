@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import kestrel as ks
 
-from .machine import cores
+from .machine import cores, gpu
 from .options import Options
 from .results import Table
 
@@ -34,6 +34,7 @@ AVX2 = {
     "OV_CPU_MAX_ISA": "AVX2",  # OpenVINO's own kernels
     "ONEDNN_MAX_CPU_ISA": "AVX2",  # its products
 }
+GPU = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TRITON_INTERPRET": "0"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Job:
     threads: int = 1
     avx2: bool = False
     needs_models: bool = False
+    gpu: bool = False  # and every core, for the compilers
 
     def obstacle(self, options: Options) -> str | None:
         """Why this machine cannot run the job, if it cannot."""
@@ -50,6 +52,8 @@ class Job:
             return f"it needs {self.threads} cores"
         if self.avx2 and ks.isa() not in ("avx2", "avx512"):
             return "it needs AVX2"
+        if self.gpu and not gpu():
+            return "it needs an NVIDIA GPU"
         if self.needs_models and not options.models.is_dir():
             return f"it needs the models in {options.models}; name their folder with --models"
         return None
@@ -57,9 +61,9 @@ class Job:
     def run(self, options: Options) -> Table | None:
         """Returns None if the child fails, which then says why on standard error."""
         environment = {name: value for name, value in os.environ.items() if name not in DROPPED}
-        environment |= dict.fromkeys(THREAD_COUNTS, str(self.threads)) | {"JAX_PLATFORMS": "cpu"}
+        environment |= GPU if self.gpu else dict.fromkeys(THREAD_COUNTS, str(self.threads)) | {"JAX_PLATFORMS": "cpu"}
         environment |= AVX2 if self.avx2 else {}
-        chosen = cores()[-self.threads :]  # the first core tends to take the interrupts
+        chosen = cores() if self.gpu else cores()[-self.threads :]  # the first core tends to take the interrupts
         with TemporaryDirectory() as folder:
             path = Path(folder, "exchange")
             path.write_bytes(pickle.dumps((self, options)))

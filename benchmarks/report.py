@@ -22,7 +22,7 @@ def estimate_limit(tables: Iterable[Table]) -> float | None:
         for table in tables
         for row in table.rows
         for name, seconds in row.seconds.items()
-        if table.threads == 1 and row.flops >= LARGE_FLOPS and (table.dense or name != KESTREL)
+        if table.threads == 1 and not table.on_gpu and row.flops >= LARGE_FLOPS and (table.dense or name != KESTREL)
     )
     return max(rates, default=None)
 
@@ -38,7 +38,7 @@ def _cells(row: Row, table: Table, limit: float | None) -> dict[str, str]:
     cells = {"Work": row.name} | {name: duration(seconds) for name, seconds in row.seconds.items()}
     if table.ratios:
         cells["Ratio"] = f"{row.speedup():.2f}x" + (f" ({row.fastest_peer()})" if len(row.seconds) > 2 else "")
-        if limit:
+        if limit and not table.on_gpu:
             cells["FMA share"] = f"{row.flops / row.seconds[KESTREL] / (limit * 1e9 * table.threads):.0%}"
     return cells | row.remarks
 

@@ -28,4 +28,5 @@ class Table:
     note: str = ""
     threads: int = 1
     ratios: bool = True  # whether the columns are Kestrel and its peers
+    on_gpu: bool = False  # so that a core's limit says nothing of it
     dense: bool = False  # whether Kestrel has no zeros to skip, so that it does all of `Row.flops`

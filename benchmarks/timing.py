@@ -26,6 +26,7 @@ class Call:
     answer: str = "y"  # an expression for the result, read after the statement and never timed
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # held during each turn
     warmup: Sequence[Any] = ()  # smaller inputs to warm up on, where one call is long
+    finish: str = ""  # a statement after the last call of a turn, timed with it: the wait for a GPU
 
     def result(self, index: int = 0) -> Any:
         """Runs the statement once, on the input at `index`."""
@@ -38,7 +39,8 @@ class Call:
         """Warms up, then returns the mean seconds of `count` calls."""
         setup = "\n".join(f"{name} = _names[{name!r}]" for name in self.names)
         scope: dict[str, Any] = {"_names": self.names}
-        timer = timeit.Timer("for x in _inputs:\n" + textwrap.indent(self.statement, " "), setup, globals=scope)
+        loop = f"for x in _inputs:\n{textwrap.indent(self.statement, ' ')}\n{self.finish}"
+        timer = timeit.Timer(loop, setup, globals=scope)
         inputs = list(islice(cycle(self.inputs), count))
         with self.context():
             scope["_inputs"] = self.warmup or inputs[-(count // 3 + 1) :]

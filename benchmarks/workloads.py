@@ -143,17 +143,11 @@ class Setup:
         return {"SGD": 0.05, "Adam": 1e-3}[self.optimizer]
 
     def examples(self, options: Options) -> tuple[Examples, Examples]:
-        """The training and test sets. Dense rows take their labels from a random linear rule."""
+        """The training and test sets."""
         if isinstance(self.model, ConvModel):  # a fifth of an epoch, since the peers take many seconds for a whole one
             train, test = mnist(options.data)
             return train.head(2_048 if options.quick else 12_000), test.head(1_000)
-        if self.model.mnist:
-            train, test = mnist(options.data)
-        else:
-            rng = np.random.default_rng(options.seed)
-            rule = rng.standard_normal((self.model.sizes[0], self.model.sizes[-1]))
-            rows = (rng.standard_normal((count, len(rule)), np.float32) for count in (60_000, 10_000))
-            train, test = (Examples(x, (x @ rule).argmax(axis=1)) for x in rows)
+        train, test = mnist(options.data) if self.model.mnist else labelled_by_a_rule(self.model, options.seed, 60_000)
         return train.head(12_000) if options.quick else train, test
 
 
@@ -182,10 +176,19 @@ def mnist(folder: Path | None) -> tuple[Examples, Examples]:
     return Examples(*train), Examples(*test)
 
 
-def check(who: str, answer: ArrayLike, expected: Array) -> None:
+def labelled_by_a_rule(model: Model, seed: int, count: int) -> tuple[Examples, Examples]:
+    """Training and test sets of dense rows, whose labels come from a random linear rule."""
+    rng = np.random.default_rng(seed)
+    rule = rng.standard_normal((model.sizes[0], model.sizes[-1]))
+    rows = (rng.standard_normal((each, len(rule)), np.float32) for each in (count, 10_000))
+    train, test = (Examples(x, (x @ rule).argmax(axis=1)) for x in rows)
+    return train, test
+
+
+def check(who: str, answer: ArrayLike, expected: Array, tolerance: float = TOLERANCE) -> None:
     got = np.asarray(answer)
     if got.shape != expected.shape:
         raise AssertionError(f"{who}: got shape {got.shape}, expected {expected.shape}")
     error = np.abs(got - expected).max() / np.abs(expected).max()
-    if not error <= TOLERANCE:
-        raise AssertionError(f"{who}: off by {error:.2g} of the largest float64 output, expected {TOLERANCE} at most")
+    if not error <= tolerance:
+        raise AssertionError(f"{who}: off by {error:.2g} of the largest float64 output, expected {tolerance} at most")

@@ -4,6 +4,7 @@
     train(setup, examples, threads) -> Call    one epoch a call; its answer is the (weight, bias) of each layer
 
 Those for model files also have `run(model_bytes, inputs, threads)`, for any model with one input and one output.
+`gpu` holds all three contenders on a GPU.
 """
 
 from importlib import import_module

@@ -45,7 +45,7 @@ def _adam(rate: float, gradients: Any, layers: Any, first: Any, second: Any, ste
     return layers, first, second, steps
 
 
-def train(setup: Setup, examples: Examples, threads: int) -> Call:
+def train(setup: Setup, examples: Examples, threads: int, shuffles: bool = True) -> Call:
     layers = jax.tree.map(jnp.asarray, setup.model.layers)
     zeros = jax.tree.map(jnp.zeros_like, layers)
     update, start = {"SGD": (_sgd, (layers,)), "Adam": (_adam, (layers, zeros, zeros, jnp.float32(0)))}[setup.optimizer]
@@ -70,9 +70,11 @@ def train(setup: Setup, examples: Examples, threads: int) -> Call:
 
     def way(steps: Any, data: Examples) -> Call:
         current = list(start)
+        fixed = None if shuffles else jnp.asarray(rng.permutation(len(data.x)), jnp.int32)
 
         def epoch(x: jax.Array, labels: jax.Array) -> None:
-            order = rng.permutation(len(x)).astype(np.int32)  # `jax.random.permutation` sorts, which is slower
+            # `jax.random.permutation` sorts, which is slower.
+            order = rng.permutation(len(x)).astype(np.int32) if shuffles else fixed
             current[:] = jax.block_until_ready(steps(tuple(current), x, labels, order))
 
         arrays = jnp.asarray(data.x), jnp.asarray(data.labels, jnp.int32)

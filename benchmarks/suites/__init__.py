@@ -4,6 +4,7 @@ from ..process import Job
 from . import (
     c_export,
     estimators,
+    gpu,
     inference,
     int8,
     jitter,
@@ -38,5 +39,10 @@ SUITES = {
     "jitter": [Job("jitter", jitter.percentiles)],
     "startup": [Job("startup", startup.first_prediction)],
     "rest": [Job("rest", rest.operations)],
+    "gpu": [
+        Job("gpu", gpu.inference, gpu=True),
+        Job("gpu-training", gpu.training, gpu=True),
+        Job("gpu-random", gpu.random_shapes, gpu=True),
+    ],
 }
 LIMIT_PROBE = Job("limit", matmul.large_product)

@@ -28,7 +28,7 @@ def _score(logits: Array, labels: Array) -> tuple[float, float]:
     return float(losses.mean()), float((logits.argmax(axis=1) == labels).mean())
 
 
-def _check_first_epoch(setup: Setup, calls: Mapping[str, Call], test: Examples) -> dict[str, str]:
+def check_first_epoch(setup: Setup, calls: Mapping[str, Call], test: Examples) -> dict[str, str]:
     """Checks that everyone learns about as much, and returns their accuracies as table columns."""
     start, _ = _score(setup.model.reference(test.x), test.labels)
     scores = {name: _score(setup.model.reference(test.x, call.result()), test.labels) for name, call in calls.items()}
@@ -45,7 +45,7 @@ def measure(entrants: Mapping[str, Entrant], options: Options, setups: Sequence[
     for setup in (setup for setup in setups if options.wants(str(setup))):
         train, test = setup.examples(options)
         calls = {name: adapter.train(setup, train, threads) for name, (adapter, threads) in entrants.items()}
-        accuracies = _check_first_epoch(setup, calls, test)
+        accuracies = check_first_epoch(setup, calls, test)
         for name, call in calls.items():
             calls[name] = replace(call, warmup=[[array[: WARMUP_STEPS * setup.batch] for array in call.inputs[0]]])
         seconds = race(calls, options.quick, max(entrant.threads for entrant in entrants.values()))
