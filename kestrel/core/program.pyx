@@ -322,8 +322,9 @@ cdef class Program:
             raise RuntimeError("this object is already set up; make a new one")
         if weights.piece.size < code.weight_bytes or slots < 1:
             raise ValueError(f"the code needs {code.weight_bytes} bytes of weights and at least one slot")
-        if lender is not None and lender.code is not code:
-            raise ValueError("constants can be borrowed only from a program with the same code")
+        if lender is not None and (lender.code is None or lender.code.fixed_bytes < code.fixed_bytes
+                                   or lender.code.constants != code.constants):
+            raise ValueError("constants can be borrowed only from a program whose code has the same ones")
         cdef Py_ssize_t fixed_bytes = code.program_bytes(0, lender is not None)
         self.piece = arena.allocate(code.program_bytes(slots, lender is not None))
         # The first program on some weights is the network's own. It saves a lock by using the one that writers take.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kestrel as ks
+from kestrel.core.forward import Executor
 
 
 def address(buffer):
@@ -110,3 +111,16 @@ def test_a_context_holds_no_weights_and_outlives_its_network():
     del net
     gc.collect()
     np.testing.assert_array_equal(context.predict(np.ones(200)), expected)
+
+
+def test_other_code_borrows_constants_only_if_they_are_the_same():
+    x = ks.Input(3)
+    lender, same, other = (ks.Network.from_graph(x, y) for y in (x * [1, 2, 3], x - [1, 2, 3], x * [4, 5, 6]))
+
+    def borrower(model, lender):
+        return Executor(model.code, model.weights, ks.Arena(model.code.program_bytes(1, True)), 1, lender)
+
+    assert borrower(same._model, lender).predict([1, 1, 1]).tolist() == [0, -1, -2]
+    for unfit in (lender, Executor.__new__(Executor)):
+        with pytest.raises(ValueError, match="the same ones"):
+            borrower(other._model, unfit)

@@ -23,7 +23,7 @@ def peak_under():
         Path("/proc/self/clear_refs").write_text("5")  # the high-water mark starts again from here
         before = resident()
         yield
-        grown = resident("VmHWM") - before
+        grown = max(resident("VmHWM") - before, 0)
         print(f"\n{name}: peak +{grown / 1e6:,.0f} MB", end="")
         assert grown < limit, name
 
