@@ -178,12 +178,29 @@ def test_bits_are_the_same_on_any_number_of_threads(exact, threads):
 
 def test_a_few_wild_rows_do_not_change_the_ranges():
     net, wild = ks.Network([16, 32, 4], seed=0), ROWS[:5].copy()
-    wild[:, 3] = [1e4, -1e4, 50, 1e30, 300]
+    wild[:, 3] = [1e4, -1e4, 100, 1e30, 300]
     small = ks.quantize(net, np.concatenate([wild, ROWS]))
     assert (small.report.samples, small.report.outliers) == (205, 5)
     assert small.report.outlier_error > 0.5 > 10 * small.report.error
     assert "on 5 outliers" in str(small.report)
     np.testing.assert_array_equal(small.predict(ROWS), ks.quantize(net, ROWS).predict(ROWS))
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_rare_large_rows_are_kept_where_the_others_can_spare_the_room(count):
+    net, large, glitch = ks.Network([16, 32, 4], seed=0), 5 * ROWS[:count], 1e4 * ROWS[:1]
+    small = ks.quantize(net, np.concatenate([ROWS, large, glitch]))
+    assert small.report.outliers == 1
+    assert error(small, net, large) < 0.03
+    assert error(small, net, ROWS) < 0.06
+
+
+def test_samples_in_which_every_row_strays_at_some_input():
+    inputs = [ks.Input(1, f"x{i}") for i in range(16)]
+    net = ks.Network.from_graph(inputs, ks.Dense(4)(ks.concatenate(inputs)), seed=0)
+    x = ROWS[:32] + 20 * np.tile(np.eye(16), (2, 1))
+    samples = {name: x[:, [i]] for i, name in enumerate(net.inputs)}
+    np.testing.assert_allclose(ks.quantize(net, samples).run(samples)["output"], net.run(samples)["output"], atol=0.3)
 
 
 def test_features_with_scales_of_their_own_are_normalised_in_float_and_hide_no_outlier():

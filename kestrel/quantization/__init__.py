@@ -1,6 +1,6 @@
 """Makes an int8 network from a float one and some samples of its input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ __all__ = ["LayerError", "Report", "quantize"]
 
 MOST_TRIED_ALONE = 24  # layers, those where the error grows most; more would take time in the square of the depth
 REPORTED_ROWS = 256  # of the samples, for the errors; each layer's own takes a run of the whole network
+TINY = 1e-30  # added to a sum of squares that divides
 MASK_DEPTH = 100  # times the largest logit; a logit below that is a mask, and leaves the others only a level or two
 
 
@@ -66,34 +67,72 @@ def _ranges(outputs: Sequence[Node], samples: Samples) -> dict[Node, Range]:
     return ranges
 
 
-def _errors(pairs: Sequence[tuple[Node, Node]], samples: Samples, fusion: Fusion) -> tuple[list[float], float]:
-    """For each pair of a float value and its marked form; and for all of them together."""
+def _squares(pairs: Sequence[tuple[Node, Node]], fusion: Fusion) -> list[Node]:
+    """For each pair of a float value and its marked form: the squares of their difference, and of the float value."""
     exact, marked = zip(*pairs, strict=True)
-    squares = [x**2 for a, b in zip(exact, fused(marked, fusion), strict=True) for x in (a - b, a)]
-    sums = samples.measure(squares, "sum", REPORTED_ROWS).reshape(-1, 2) + [0, 1e-30]  # noqa: RUF005
+    return [x**2 for a, b in zip(exact, fused(marked, fusion), strict=True) for x in (a - b, a)]
+
+
+def _errors(pairs: Sequence[tuple[Node, Node]], samples: Samples, fusion: Fusion) -> tuple[list[float], float]:
+    """For each pair, and for all of them together."""
+    sums = samples.thinned(REPORTED_ROWS).measure(_squares(pairs, fusion), "sum").reshape(-1, 2) + np.array([0, TINY])
     differences, values = np.vstack([sums, sums.sum(0)]).T
     with np.errstate(invalid="ignore"):  # where the squares overflow float32
         *each, overall = np.nan_to_num(np.sqrt(differences / values), nan=np.inf, posinf=np.inf).tolist()
     return each, overall
 
 
-def _output_error(outputs: Sequence[Node], marking: Marking, samples: Samples) -> float:
-    pairs = [pair for pair in zip(outputs, marking.outputs, strict=True) if pair[0].dtype == "float32"]
-    as_floats = pairs or [
-        (a.apply("to_float"), b.apply("to_float")) for a, b in zip(outputs, marking.outputs, strict=True)
+def _output_pairs(outputs: Sequence[Node], marking: Marking) -> list[tuple[Node, Node]]:
+    """Indices count only where there is no other output."""
+    pairs = list(zip(outputs, marking.outputs, strict=True))
+    return [pair for pair in pairs if pair[0].dtype == "float32"] or [
+        (a.apply("to_float"), b.apply("to_float")) for a, b in pairs
     ]
-    return _errors(as_floats, samples, marking.fusion)[1]
+
+
+def _output_error(outputs: Sequence[Node], marking: Marking, samples: Samples) -> float:
+    return _errors(_output_pairs(outputs, marking), samples, marking.fusion)[1]
+
+
+def _marking(outputs: Sequence[Node], samples: Samples, fusion: Fusion) -> Marking:
+    ranges = _ranges(outputs, samples)
+    return Marking(outputs, ranges, fusion, Marking(outputs, ranges, fusion, ranges).worthwhile())
+
+
+def _rows_lost(outputs: Sequence[Node], marking: Marking, typical: Samples) -> float:
+    """The sum over all of the samples of each row's own squared error, so that a large row counts as one row.
+
+    A row loses at most 1, and one with unusually small outputs is judged by the usual size.
+    """
+    squares, groups = _squares(_output_pairs(outputs, marking), marking.fusion), (typical, typical.others())
+    tables = [group.thinned(REPORTED_ROWS).by_row(squares, "sum") for group in groups]
+    sums = [(table[:, 0::2].sum(1), table[:, 1::2].sum(1)) for table in tables]
+    usual = np.mean(sums[0][1]) + TINY
+    with np.errstate(invalid="ignore"):  # where the squares overflow float32
+        lost = [np.fmin(difference / np.maximum(size, usual), 1).mean() for difference, size in sums]
+    return float(np.dot(lost, [len(group.rows) for group in groups]))
+
+
+def _calibrated(outputs: Sequence[Node], samples: Samples, fusion: Fusion) -> tuple[Samples, Marking]:
+    """The rows that the ranges cover, and the marking from them.
+
+    A rare large row may be a glitch, or the very thing that the network is for. It is given up only where making room
+    for it costs the other rows more than saturating costs it.
+    """
+    choices = samples.choices(_prepared_inputs(outputs))
+    marked = [(rows, _marking(outputs, rows, fusion)) for rows in reversed(choices)]  # a tie goes to the most rows
+    return min(marked, key=lambda each: _rows_lost(outputs, each[1], choices[0])) if marked[1:] else marked[0]
 
 
 def _layer_errors(
-    outputs: Sequence[Node], ranges: Mapping[Node, Range], marking: Marking, samples: Samples, layers: Sequence[str]
+    outputs: Sequence[Node], marking: Marking, samples: Samples, layers: Sequence[str]
 ) -> list[LayerError]:
     ends = marking.layer_ends
     errors, _ = _errors([(node, marking.new[node]) for node in ends.values()], samples, marking.fusion)
     growth = dict(zip(ends, np.diff(np.square([0, *np.minimum(errors, 1e9)])).tolist(), strict=True))
     alone = {
         name: _output_error(
-            outputs, Marking(outputs, ranges, Fusion(True, set(layers) - {name}), marking.joining), samples
+            outputs, Marking(outputs, marking.ranges, Fusion(True, set(layers) - {name}), marking.joining), samples
         )
         for name in sorted(ends, key=growth.__getitem__)[-MOST_TRIED_ALONE:]
     }
@@ -125,21 +164,18 @@ def quantize(net: Network, samples: Data, *, keep_float: Sequence[str] = ()) -> 
     layers = list(dict.fromkeys(node.name for node in topological_order(outputs) if node.op in PRODUCTS and node.name))
     if unknown := [name for name in keep_float if name not in layers]:
         raise ValueError(f"keep_float names {unknown}, but the layers that can take int8 weights are {layers}")
-    rows = Samples(graph.inputs, samples)
-    rows.drop_outliers(_prepared_inputs(outputs))
-    ranges, fusion = _ranges(outputs, rows), Fusion(True, {*keep_float, *repeated})
-    marking = Marking(outputs, ranges, fusion, Marking(outputs, ranges, fusion, ranges).worthwhile())
+    rows, marking = _calibrated(outputs, Samples(graph.inputs, samples), Fusion(True, {*keep_float, *repeated}))
     if not marking.layer_ends:
         raise ValueError("there is nothing to quantize: no dense or convolution layer is left to take int8 weights")
     result = integer_graph(graph, marking.outputs, marking.fusion)
     small = Network._of(Model(result, []))
     small._model.losses = dict(net._model.losses)
-    outliers = rows.outliers()
+    outliers = rows.others()
     small.report = Report(
         _bytes(graph),
         _bytes(result),
         _output_error(outputs, marking, rows),
-        _layer_errors(outputs, ranges, marking, rows, layers),
+        _layer_errors(outputs, marking, rows, layers),
         list(dict.fromkeys(node.name for node in result.nodes if node.op in PRODUCTS and node.name)),
         rows.count,
         len(outliers.rows),

@@ -12,18 +12,22 @@ from kestrel.graph.node import Array, Node, apply, topological_order
 from kestrel.graph.plan import Roots
 from kestrel.graph.storage import WeightLayout
 
-# A row is an outlier if it strays from the median by over OUTLIER_FACTOR times what TYPICAL_SHARE of the rows do.
+# A row's stray is how far it lies from the median, in units of what TYPICAL_SHARE of the rows keep within.
 TYPICAL_SHARE = 0.9
-OUTLIER_FACTOR = 3
+# The strays at which the ranges may stop. A row within the first always counts; one past the last would leave the
+# typical rows a single level.
+STRAY_LIMITS = (3, 6, 12, 24, 48, 96, 192)
 CHUNK_ELEMENTS = 2**22  # of the samples that are converted at once
 
 
-def _typical(low: Array, high: Array) -> Array:
-    """Which rows are not outliers, from each one's extremes."""
-    centre = np.median((low + high) / 2)
-    reach = np.maximum(high - centre, centre - low)
-    typical = np.quantile(reach[reach > 0], TYPICAL_SHARE, method="lower") if reach.any() else 0
-    return np.asarray(reach <= OUTLIER_FACTOR * typical)
+def _strays(low: Array, high: Array, judges: Array) -> Array:
+    """For each row, from its extremes. The rows `judges` say what is typical."""
+    centre = np.median((low[judges] + high[judges]) / 2)
+    reach = np.nan_to_num(np.maximum(high - centre, centre - low), nan=np.inf, posinf=np.inf)
+    moving = reach[judges][reach[judges] > 0]
+    if not len(moving):
+        return np.where(reach > 0, np.inf, 0)
+    return np.asarray(reach / np.quantile(moving, TYPICAL_SHARE, method="lower"))
 
 
 class Samples:
@@ -54,7 +58,8 @@ class Samples:
         if len(counts) > 1:
             raise ValueError(f"the samples must have as many rows for each input, got {sorted(counts)}")
         self.count = counts.pop()
-        self.rows = np.flatnonzero(np.all([_typical(*self._extremes(name)) for name in self.arrays], axis=0))
+        self.rows = np.arange(self.count)  # those in use
+        self._input_strays = np.max([_strays(*self._extremes(name), self.rows) for name in self.arrays], axis=0)
 
     def _extremes(self, name: str) -> tuple[Array, Array]:
         array = self.arrays[name]
@@ -65,17 +70,25 @@ class Samples:
             raise ValueError(f"row {broken[0]} of the samples of {name!r} is not finite")
         return low, high
 
-    def drop_outliers(self, values: Sequence[Node]) -> None:
-        """Also leave out the rows that stray in these values: a normaliser can make much of a small feature."""
+    def choices(self, values: Sequence[Node]) -> list["Samples"]:
+        """Sets of rows that the ranges might cover: the typical ones, and then with ever farther ones added.
+
+        A row may stray at an input, or in these values: a normaliser can make much of a small feature.
+        """
+        strays = self._input_strays
+        typical = np.flatnonzero(strays <= max(STRAY_LIMITS[0], strays.min()))
         if values:
-            table = np.concatenate(
-                list(self._tables([x for value in values for x in (-value, value)], "max", self.rows))
-            )
-            finite = [
-                (-low, high) for low, high in table.T.reshape(len(values), 2, -1) if np.isfinite(low + high).all()
-            ]
-            kept = np.all([np.ones(len(table)), *(_typical(*pair) for pair in finite)], axis=0)
-            self.rows = self.rows[kept] if kept.any() else self.rows
+            table = self.by_row([x for value in values for x in (-value, value)], "max")
+            for negated_low, high in table.T.reshape(len(values), 2, -1):
+                if np.isfinite([negated_low[typical], high[typical]]).all():
+                    strays = np.maximum(strays, _strays(-negated_low, high, typical))
+        within = [np.flatnonzero(strays <= max(limit, strays.min())) for limit in STRAY_LIMITS]
+        return [self._with(rows) for rows in {len(rows): rows for rows in within}.values()]
+
+    def _with(self, rows: Array) -> "Samples":
+        chosen = copy.copy(self)
+        chosen.rows = rows
+        return chosen
 
     def _batches(self, rows: Array) -> Iterator[dict[str, Array]]:
         width = sum(array[0].size for array in self.arrays.values())
@@ -87,19 +100,24 @@ class Samples:
                 for name, array in self.arrays.items()
             }
 
-    def outliers(self) -> "Samples":
-        """The rows that are left out."""
-        others = copy.copy(self)
-        others.rows = np.setdiff1d(np.arange(self.count), self.rows)
-        return others
+    def others(self) -> "Samples":
+        """The rows that are not in use."""
+        return self._with(np.setdiff1d(np.arange(self.count), self.rows))
 
-    def measure(self, values: Sequence[Node], reduction: str, most: int | None = None) -> Array:
-        """The "max" or "sum" of each value over the rows that are not outliers, or over `most` of those."""
-        rows = self.rows if most is None else self.rows[:: -(-len(self.rows) // most)]
+    def thinned(self, most: int) -> "Samples":
+        """Up to `most` of the rows, evenly spaced."""
+        return self._with(self.rows[:: -(-len(self.rows) // most)])
+
+    def by_row(self, values: Sequence[Node], reduction: str) -> Array:
+        """The "max" or "sum" of each value, in a column of its own, for each row."""
+        return np.concatenate(list(self._tables(values, reduction)))
+
+    def measure(self, values: Sequence[Node], reduction: str) -> Array:
+        """The "max" or "sum" of each value over all of the rows."""
         combine = np.max if reduction == "max" else np.sum
-        return np.asarray(combine([combine(part, axis=0) for part in self._tables(values, reduction, rows)], axis=0))
+        return np.asarray(combine([combine(part, axis=0) for part in self._tables(values, reduction)], axis=0))
 
-    def _tables(self, values: Sequence[Node], reduction: str, rows: Array) -> Iterator[Array]:
+    def _tables(self, values: Sequence[Node], reduction: str) -> Iterator[Array]:
         """For some of the rows at a time: the reduction of each value, in a column of its own."""
         columns = []
         for value in values:
@@ -119,4 +137,4 @@ class Samples:
             compiler.tile_rows(topological_order([table])),
         )
         executor = compiler.make_executor(compiler.make_code(plan), slots=compiler.slot_count())
-        return (executor.run(batch)["table"].astype(np.float64) for batch in self._batches(rows))
+        return (executor.run(batch)["table"].astype(np.float64) for batch in self._batches(self.rows))
