@@ -1,6 +1,8 @@
 """Turns whatever goes wrong into one line that names a file and the cause."""
 
 import contextlib
+import errno
+import os
 import re
 from collections.abc import Iterator
 
@@ -42,6 +44,8 @@ def one_line(message: str) -> str:
 
 
 def _cause(error: Exception, path: str) -> str:
+    if isinstance(error, FileNotFoundError) and getattr(error, "winerror", None):
+        return os.strerror(errno.ENOENT)  # Windows has a sentence of its own for some calls and not for others
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     if isinstance(error, MemoryError):
