@@ -9,32 +9,36 @@ array([0., 1., 1., 0.], dtype=float32)
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
 try:
+    from kestrel.core.pool import set_threads, threads
     from kestrel.kernels.table import isa
 except ModuleNotFoundError as error:
-    if error.name != "kestrel.kernels.table":
+    if error.name not in ("kestrel.core.pool", "kestrel.kernels.table"):
         raise
     raise ImportError(
         f"Kestrel's compiled modules are not built for this Python in {__path__[0]}. Run `pip install -e .` in the "
         "checkout to build them there; or, if a wheel is installed, start Python outside the checkout."
     ) from None
+except ValueError as error:  # about KESTREL_THREADS or KESTREL_ISA
+    # `kestrel` and `python -m kestrel` import the package before `cli` can turn an error into one line.
+    if {"kestrel", "kestrel.exe", "-mkestrel"} & set(map(os.path.basename, sys.orig_argv[-len(sys.argv) :][:1])):
+        sys.exit(f"kestrel: {error}")
+    raise
 
 from kestrel import threadpools
 from kestrel.core.arena import Arena
 from kestrel.core.matmul import matmul
 from kestrel.core.matrix import Matrix
-from kestrel.core.pool import set_threads, threads
 from kestrel.errors import DivergenceError, FormatError
-from kestrel.gradcheck import gradcheck
 from kestrel.graph.node import Node
 from kestrel.loading import load
-from kestrel.losses import Huber
 from kestrel.network import Network
-from kestrel.optimizers import SGD, Adam, AdamW, CosineDecay, StepDecay
 
 if TYPE_CHECKING:
     from kestrel import datasets
@@ -64,6 +68,7 @@ if TYPE_CHECKING:
         sqrt,
         tanh,
     )
+    from kestrel.gradient_check import gradcheck
     from kestrel.history import History
     from kestrel.interop import export_onnx, from_sklearn, from_torch
     from kestrel.layers import (
@@ -86,6 +91,8 @@ if TYPE_CHECKING:
         Pad,
         PReLU,
     )
+    from kestrel.losses import Huber
+    from kestrel.optimizers import SGD, Adam, AdamW, CosineDecay, StepDecay
     from kestrel.quantization import quantize
     from kestrel.value import Value
 
@@ -158,16 +165,21 @@ __all__ = [
     "threads",
 ]
 
-# Names whose modules load on first use: the module, and the attribute in it or None for the module itself.
-# So do the public names that are neither here nor imported above, which are functions and layers.
-_LAZY: dict[str, tuple[str, str | None]] = {
-    "datasets": ("kestrel.datasets", None),
-    "export_c": ("kestrel.export", "export_c"),
-    "History": ("kestrel.history", "History"),
-    "Value": ("kestrel.value", "Value"),
-    "quantize": ("kestrel.quantization", "quantize"),
-    **{name: ("kestrel.interop", name) for name in ("export_onnx", "from_sklearn", "from_torch")},
-    **{name: ("kestrel.estimators", name) for name in ("MLPClassifier", "MLPRegressor")},
+# Modules that load on first use, and the public names that each gives.
+_LAZY = {
+    "estimators": "MLPClassifier MLPRegressor",
+    "export": "export_c",
+    "functions": "concatenate dropout elu exp gelu hard_sigmoid hard_swish leaky_relu log log_softmax maximum minimum "
+    "relu relu6 selu sigmoid silu softmax softplus sqrt tanh",
+    "gradient_check": "gradcheck",
+    "history": "History",
+    "interop": "export_onnx from_sklearn from_torch",
+    "layers": "AveragePool1D AveragePool2D BatchNorm Conv1D Conv2D Dense Dropout Flatten GlobalAveragePool "
+    "GlobalMaxPool GRU Input LayerNorm LSTM MaxPool1D MaxPool2D Pad PReLU",
+    "losses": "Huber",
+    "optimizers": "Adam AdamW CosineDecay SGD StepDecay",
+    "quantization": "quantize",
+    "value": "Value",
 }
 
 threadpools.register()
@@ -175,12 +187,12 @@ threadpools.register()
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _LAZY and name not in __all__:
-            raise AttributeError(f"module 'kestrel' has no attribute {name!r}")
-        module, attribute = _LAZY.get(name, ("kestrel.functions" if name.islower() else "kestrel.layers", name))
-        loaded = importlib.import_module(module)
-        globals()[name] = getattr(loaded, attribute) if attribute else loaded
-        return globals()[name]
+        if name == "datasets":
+            return importlib.import_module("kestrel.datasets")
+        for module, names in _LAZY.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(importlib.import_module(f"kestrel.{module}"), name))
+        raise AttributeError(f"module 'kestrel' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

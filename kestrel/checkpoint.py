@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kestrel import checks, losses, optimizers
+from kestrel import checks
 from kestrel.graph import file
 from kestrel.graph.back_end import BackEnd
 from kestrel.graph.node import Array
@@ -28,6 +28,8 @@ def _one_moment(model: Model) -> tuple[Array, Run | None, Array]:
 
 def capture(model: Model, with_optimizer: bool) -> file.Contents:
     """The weights and the optimizer's state come from one moment, even while another thread trains."""
+    from kestrel import losses
+
     weights, run, held = _one_moment(model) if with_optimizer else (model.weights.read()[0], None, np.empty(0))
     training: dict[str, Any] = {
         "frozen": sorted(model.frozen),
@@ -55,8 +57,13 @@ def restore(contents: file.Contents, back_end: BackEnd | None = None) -> Model:
         model = Model(graph, weights, back_end)
     with file.inconsistency("its training state"):
         model.frozen = {name for name in training["frozen"] if checks.choice(name, "a frozen name", graph.parameters)}
-        model.losses = {name: losses.restore(loss) for name, loss in training["losses"].items()}
+        for name, loss in training["losses"].items():
+            from kestrel import losses  # like optimizers, only for a file that has some, to keep the start short
+
+            model.losses[name] = losses.restore(loss)
         if saved := training["run"]:
+            from kestrel import optimizers
+
             run = Run(optimizers.restore(saved["optimizer"]), model.layout.size)
             run.batch_size, run.shuffle = checks.whole(saved["batch_size"], "batch_size"), bool(saved["shuffle"])
             for i, name in enumerate(COUNTERS):

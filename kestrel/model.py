@@ -5,22 +5,23 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kestrel import checks, losses
 from kestrel.core.arrays import as_numbers
 from kestrel.core.optimizer import moment_count, state_bytes
-from kestrel.graph import shapes
 from kestrel.graph.back_end import BackEnd
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Array, Parameter
 from kestrel.graph.plan import Roots
-from kestrel.losses import Loss
-from kestrel.objective import Objective, Planned, Task
-from kestrel.optimizers import LARGEST, Optimizer
+
+# A process that only loads and predicts never imports these.
+if TYPE_CHECKING:
+    from kestrel.losses import Loss
+    from kestrel.objective import Objective, Planned, Task
+    from kestrel.optimizers import Optimizer
 
 KEPT_PLANS = 8
 COUNTERS = ("steps", "epochs", "seed", "shuffles", "draws")  # at the front of an OptimizerState's piece, as uint64
@@ -94,50 +95,29 @@ class Model:
                 raise ValueError(f"{name} holds {array.min()}, but a variance cannot be negative")
         return self.layout.pack(checked)
 
+    def retune(self, optimizer: Optimizer) -> None:
+        """Give the run new settings. Unlike passing a new optimizer to `fit`, this keeps the moments."""
+        last = self.run
+        if last is None or last.optimizer.native() != optimizer.native():
+            run = Run(optimizer, self.layout.size)
+            if last is not None and last.size == run.size:
+                run.bytes[:] = last.bytes
+            self.run = run
+
     def planned(self, task: Task) -> Planned:
-        # A custom loss is traced at each call, since the variables that it reads may have changed.
-        keeps = all(losses.is_built_in(loss) for _, loss in task.objective.losses)
-        planned = self._planned.get(task) if keeps else None
+        planned = self._planned.get(task) if task.keeps else None
         if planned is None:
+            from kestrel.objective import Planned
+
             planned = Planned(self.graph, self.layout, self.back_end, task)
-            if keeps:
+            if task.keeps:
                 self._planned = dict([*self._planned.items(), (task, planned)][-KEPT_PLANS:])
         return planned
 
     def objective(self, loss: Any, y: Any, weighted: bool = False, class_weight: Any = None) -> Objective:
-        """With no loss named, an output keeps the one that it last trained with, or gets the one that suits it."""
-        outputs = self.graph.outputs
-        real = [name for name, node in outputs.items() if node.dtype == "float32"]
-        names = list(y if isinstance(y, Mapping) else loss if isinstance(loss, Mapping) else real)
-        for name in [*names, *(loss if isinstance(loss, Mapping) else ())]:
-            checks.choice(name, "a key of y or of loss", outputs)
-        chosen = []
-        for name in sorted(names, key=list(outputs).index):
-            named = loss.get(name) if isinstance(loss, Mapping) else loss
-            if named is None and self.losses.get(name) == "custom":
-                raise ValueError("this network was trained with a custom loss, which is not saved; pass it as loss=")
-            if named is not None and not callable(named):
-                checks.choice(named, "loss", losses.COSTS)
-            chosen.append((name, self.losses.get(name, losses.default(outputs[name])) if named is None else named))
-        if not chosen:
-            raise ValueError(f"y names no output; the network has {list(outputs)}")
-        if class_weight is not None:
-            class_weight = self._class_weights(class_weight, max(shapes.size(outputs[chosen[0][0]].shape[-1:]), 2))
-        return Objective(tuple(chosen), weighted, class_weight)
+        from kestrel.objective import choose
 
-    def _class_weights(self, given: Any, count: int) -> tuple[float, ...]:
-        if isinstance(given, Mapping):
-            labels = self.graph.classes or range(count)
-            if not set(given) <= set(labels):
-                raise ValueError(
-                    f"class_weight has the labels {list(given)}, but the classes are {list(labels)!s:.200}"
-                )
-            given = [given.get(label, 1) for label in labels]
-        if np.ndim(given) != 1:
-            raise TypeError(
-                f"class_weight must be a weight for each class, or a dict from label to weight; got {given!r}"
-            )
-        return tuple(checks.real(weight, "each class weight", below=LARGEST) for weight in given)
+        return choose(self.graph, self.losses, loss, y, weighted, class_weight)
 
 
 _models: weakref.WeakSet[Model] = weakref.WeakSet()

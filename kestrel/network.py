@@ -17,9 +17,7 @@ from kestrel.core.forward import Executor
 from kestrel.graph import file, shapes
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Array, Parameter
-from kestrel.losses import Loss
 from kestrel.model import Model
-from kestrel.optimizers import Optimizer
 
 # What a process that only loads and predicts does not need is imported on first use, to keep its start short.
 if TYPE_CHECKING:
@@ -27,13 +25,15 @@ if TYPE_CHECKING:
     from kestrel.history import Evaluation, History
     from kestrel.layers import Activation, Ends
     from kestrel.levels import IntegerRunner
+    from kestrel.losses import Loss
+    from kestrel.optimizers import Optimizer
     from kestrel.report import Report
     from kestrel.stream import Stream
     from kestrel.summary import Summary
     from kestrel.training import Callback
 
 Data: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
-Losses: TypeAlias = Loss | Mapping[str, Loss] | None
+Losses: TypeAlias = "Loss | Mapping[str, Loss] | None"
 ClassWeights: TypeAlias = Sequence[float] | Mapping[Any, float] | None
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kestrel import losses
+from kestrel import checks, losses
 from kestrel.core.feed import Domain
 from kestrel.core.score import Tally
 from kestrel.graph import shapes
@@ -21,6 +21,7 @@ from kestrel.graph.node import Node, apply, topological_order
 from kestrel.graph.plan import Roots
 from kestrel.graph.storage import WeightLayout
 from kestrel.losses import Loss
+from kestrel.optimizers import LARGEST
 
 
 class Objective(NamedTuple):
@@ -40,6 +41,44 @@ class Task(NamedTuple):
     parameters: tuple[str, ...] = ()  # to differentiate
     finite_difference: bool = False
     clip_norm: float | None = None
+
+    @property
+    def keeps(self) -> bool:
+        """A custom loss is traced at each call, since the variables that it reads may have changed."""
+        return all(losses.is_built_in(loss) for _, loss in self.objective.losses)
+
+
+def _by_class(graph: Graph, given: Any, count: int) -> tuple[float, ...]:
+    if isinstance(given, Mapping):
+        labels = graph.classes or range(count)
+        if not set(given) <= set(labels):
+            raise ValueError(f"class_weight has the labels {list(given)}, but the classes are {list(labels)!s:.200}")
+        given = [given.get(label, 1) for label in labels]
+    if np.ndim(given) != 1:
+        raise TypeError(f"class_weight must be a weight for each class, or a dict from label to weight; got {given!r}")
+    return tuple(checks.real(weight, "each class weight", below=LARGEST) for weight in given)
+
+
+def choose(graph: Graph, last: Mapping[str, Loss], loss: Any, y: Any, weighted: bool, class_weight: Any) -> Objective:
+    """With no loss named, an output keeps the one that it `last` trained with, or gets the one that suits it."""
+    outputs = graph.outputs
+    real = [name for name, node in outputs.items() if node.dtype == "float32"]
+    names = list(y if isinstance(y, Mapping) else loss if isinstance(loss, Mapping) else real)
+    for name in [*names, *(loss if isinstance(loss, Mapping) else ())]:
+        checks.choice(name, "a key of y or of loss", outputs)
+    chosen = []
+    for name in sorted(names, key=list(outputs).index):
+        named = loss.get(name) if isinstance(loss, Mapping) else loss
+        if named is None and last.get(name) == "custom":
+            raise ValueError("this network was trained with a custom loss, which is not saved; pass it as loss=")
+        if named is not None and not callable(named):
+            checks.choice(named, "loss", losses.COSTS)
+        chosen.append((name, last.get(name, losses.default(outputs[name])) if named is None else named))
+    if not chosen:
+        raise ValueError(f"y names no output; the network has {list(outputs)}")
+    if class_weight is not None:
+        class_weight = _by_class(graph, class_weight, max(shapes.size(outputs[chosen[0][0]].shape[-1:]), 2))
+    return Objective(tuple(chosen), weighted, class_weight)
 
 
 def _class_weights(weights: tuple[float, ...], loss: Loss, output: Node, target: Node) -> Node:

@@ -32,6 +32,8 @@ LAYERS = [
 ]
 IMPORT = re.compile(r"^\s*(?:from kestrel c?import ([\w, ]+|\([^)]*\))|(?:from|c?import) kestrel\.(\w+))", re.MULTILINE)
 
+ESTIMATORS = ("MLPClassifier", "MLPRegressor")
+
 # Packages beyond the test extra that a module's examples need.
 EXAMPLES_NEED = {
     "kestrel.estimators": ["sklearn"],
@@ -69,6 +71,21 @@ def test_importing_loads_no_third_party_package_but_numpy():
     loaded = {name.partition(".")[0] for name in result.stdout.split()} - sys.stdlib_module_names - {"numpy"}
     # Cython keeps the types that its modules share in modules of its own making.
     assert {name for name in loaded if not name.startswith(("_cython_", "cython_runtime"))} == {"kestrel"}
+
+
+def test_loading_and_predicting_import_nothing_for_training(tmp_path):
+    ks.Network([2, 1], seed=0).save(path := tmp_path / "model.safetensors")
+    code = f"import sys, kestrel; kestrel.load({str(path)!r}).predict([1, 2]); print(*sys.modules)"
+    loaded = run_python(code, Path(ks.__file__).parents[1]).stdout.split()
+    assert "kestrel.model" in loaded
+    unneeded = ("gradient_check", "graph.autodiff", "layers", "losses", "objective", "optimizers", "training")
+    assert [name for name in unneeded if f"kestrel.{name}" in loaded] == []
+
+
+def test_every_public_name_is_found_and_no_other():
+    assert [name for name in ks.__all__ if not hasattr(ks, name)] == []
+    assert {name for names in ks._LAZY.values() for name in names.split()} - {*ks.__all__} == {*ESTIMATORS}
+    assert not hasattr(ks, "Linear")
 
 
 def test_imports_point_one_way():

@@ -16,7 +16,6 @@ from kestrel.errors import DivergenceError
 from kestrel.estimators.rows import BLOCK_VALUES, Data, network_outputs
 from kestrel.graph.node import Array
 from kestrel.losses import Loss
-from kestrel.model import Run
 from kestrel.network import Network
 from kestrel.optimizers import SGD, Adam, Optimizer
 
@@ -27,15 +26,6 @@ ADAPTIVE_DIVISOR, LEAST_ADAPTIVE_RATE = 5, 1e-6  # scikit-learn's learning_rate=
 def _squared_norm(weights: Sequence[Array]) -> float:
     """Of the matrices in [W0, b0, W1, b1, ...]; the biases have no penalty."""
     return sum(float(np.vdot(matrix, matrix)) for matrix in weights[::2])
-
-
-def _retune(network: Network, optimizer: Optimizer) -> None:
-    """Give the network's run new settings. Unlike passing a new optimizer to `fit`, this keeps the moments."""
-    last = network._model.run
-    if last is None or last.optimizer.native() != optimizer.native():
-        run = network._model.run = Run(optimizer, network._model.layout.size)
-        if last is not None and last.size == run.size:
-            run.bytes[:] = last.bytes
 
 
 class Objective(NamedTuple):
@@ -134,7 +124,7 @@ class Descent:
         continues = self.continues
         while e.n_iter_ < self.epochs:
             if continues:
-                _retune(self.network, self._optimizer())
+                self.network._model.retune(self._optimizer())
             train(self.epochs - e.n_iter_, {} if continues else {"optimizer": self._optimizer(), "seed": self.seed})
             continues = True
             if e._stalled > e.n_iter_no_change:

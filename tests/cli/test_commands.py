@@ -165,6 +165,17 @@ def test_a_command_imports_only_what_it_needs(net):
     assert loaded & {"tqdm", "pooch", "onnx", *(f"kestrel.{name}" for name in unneeded)} == set()
 
 
+@pytest.mark.parametrize(("name", "start"), [("KESTREL_ISA", ["-m", "kestrel"]), ("KESTREL_THREADS", ["bin/kestrel"])])
+def test_a_bad_setting_in_the_environment_is_one_line(kestrel, name, start):
+    Path("bin").mkdir()
+    Path("bin/kestrel").write_text("from kestrel.cli import main; main()")  # as an installer writes it
+    settings = PYTHON | {"env": PYTHON["env"] | {name: "bad"}}
+    result = subprocess.run([sys.executable, *start, "info", "m.safetensors"], capture_output=True, **settings)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert line.startswith(f"kestrel: {name} ") and "'bad'" in line
+
+
 @pytest.mark.skipif(os.name != "posix", reason="a closed pipe is an ordinary error on Windows")
 def test_a_closed_pipe_ends_the_process_quietly(net):
     reader, writer = os.pipe()
