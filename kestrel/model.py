@@ -17,8 +17,9 @@ from kestrel.graph.model import Graph
 from kestrel.graph.node import Array, Parameter
 from kestrel.graph.plan import Roots
 
-# A process that only loads and predicts never imports these.
+# A process that only loads a float network and predicts never imports these.
 if TYPE_CHECKING:
+    from kestrel.levels import Levels
     from kestrel.losses import Loss
     from kestrel.objective import Objective, Planned, Task
     from kestrel.optimizers import Optimizer
@@ -61,7 +62,13 @@ class Model:
         packed = self.packed(arrays)
         roots, rows = Roots(list(graph.outputs.values())), back_end.tile_rows(graph)
         self.plan, self.code = back_end.compile(graph.inputs, list(graph.outputs), roots, self.layout, rows)
-        self.arena = back_end.Arena(self.layout.size + self.code.program_bytes(self.slots))
+        self.levels: Levels | None = None
+        if graph.quantized:
+            from kestrel.levels import plan_levels
+
+            self.levels = plan_levels(graph, self.plan)
+        self.levels_bytes = self.levels.program_bytes(self.slots) if self.levels else 0
+        self.arena = back_end.Arena(self.layout.size + self.code.program_bytes(self.slots) + self.levels_bytes)
         self.weights = back_end.Weights(self.arena.allocate(self.layout.size))
         self.weights.write(packed)
         self.frozen = {name for name, p in graph.parameters.items() if isinstance(p, Parameter) and not p.trainable}

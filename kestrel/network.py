@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -22,9 +21,9 @@ from kestrel.model import Model
 # What a process that only loads and predicts does not need is imported on first use, to keep its start short.
 if TYPE_CHECKING:
     from kestrel.core.backprop import Trainer
+    from kestrel.graph.integer_ends import IntegerEnds
     from kestrel.history import Evaluation, History
     from kestrel.layers import Activation, Ends
-    from kestrel.levels import IntegerRunner
     from kestrel.losses import Loss
     from kestrel.optimizers import Optimizer
     from kestrel.report import Report
@@ -99,9 +98,13 @@ class Network(Executor):
         return network
 
     def _bind(self, model: Model, lender: Network | None = None) -> None:
-        arena = model.arena if lender is None else Arena(model.code.program_bytes(model.slots, borrows=True))
+        arena: Arena = model.arena
+        if lender is not None:
+            arena = Arena(model.code.program_bytes(model.slots, borrows=True) + model.levels_bytes)
         Executor.__init__(self, model.code, model.weights, arena, model.slots, lender)
         self._model, self._arena = model, arena
+        if model.levels:  # in place of the method, so that a call has no Python frame
+            vars(self)["predict_int8"] = model.levels.executor(self, model.weights, arena, model.slots).predict
 
     def context(self) -> Self:
         """A network with the same weights and its own activations, so that two threads predict at once.
@@ -128,11 +131,11 @@ class Network(Executor):
         """Where it runs: "cpu", or a GPU such as "cuda:0"."""
         return self._model.back_end.device
 
-    @functools.cached_property
-    def _integer(self) -> IntegerRunner:
-        from kestrel.levels import IntegerRunner
+    def _integer_ends(self) -> IntegerEnds:
+        """Raises ValueError, with the reason, unless the network is fully integer."""
+        from kestrel.graph.integer_ends import integer_ends
 
-        return IntegerRunner(self._model)
+        return self._model.levels.ends if self._model.levels else integer_ends(self._model.graph)
 
     def predict_int8(self, q: Data, out: Any = None) -> Any:
         """For a fully integer network: int8 levels in and out, as `predict` takes them or, in dicts, as `run` does.
@@ -143,18 +146,18 @@ class Network(Executor):
         >>> small.predict_int8([zero_point, zero_point + round(0.5 / scale)]).dtype
         dtype('int8')
         """
-        vars(self)["predict_int8"] = self._integer.predict  # later calls have no Python frame
-        return self._integer.predict(q, out)
+        self._integer_ends()  # a network that passes has the compiled call bound over this method
+        return vars(self)["predict_int8"](q, out)
 
     @property
     def input_scales(self) -> Mapping[str, tuple[float, int]]:
         """For `predict_int8`, each input's scale and zero point: a real value is scale * (level - zero_point)."""
-        return dict(self._integer.ends.input_scales)
+        return dict(self._integer_ends().input_scales)
 
     @property
     def output_scales(self) -> Mapping[str, tuple[float, int]]:
         """The same for each output."""
-        return dict(self._integer.ends.output_scales)
+        return dict(self._integer_ends().output_scales)
 
     def stream(self, state: Mapping[str, str]) -> Stream:
         """Runs the network a frame at a time. `state` names, for each output that is state, the input that it feeds.
@@ -374,7 +377,7 @@ class Network(Executor):
 
     def _attributes(self) -> dict[str, Any]:
         """Those that a copy takes along."""
-        made = ("_model", "_arena", "_executor", "_integer", "predict_int8")
+        made = ("_model", "_arena", "_executor", "predict_int8")
         return {name: value for name, value in vars(self).items() if name not in made}
 
 

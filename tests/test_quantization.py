@@ -377,6 +377,18 @@ def test_predict_takes_integers_as_real_values(small, dtype):
     np.testing.assert_array_equal(small.predict(x), small.predict(x.astype(np.float32)), strict=True)
 
 
+def test_predict_int8_lies_in_the_networks_block_and_shares_its_weights():
+    small = ks.quantize(ks.Network([16, 512, 512, 4], "tanh", "softmax", seed=0), ROWS)
+    q, worker, levels = (ROWS * 30).astype(np.int8), small.context(), small._model.levels
+    assert (small.arena.used, worker.arena.used) == (small.arena_bytes, worker.arena_bytes)
+    assert worker.arena_bytes == small.arena_bytes - small._model.plan.fixed_bytes
+    assert levels.program_bytes(0) == 0 < levels.program_bytes(1)
+    (scale, zero_point), (step, zero) = small.input_scales["input"], small.output_scales["output"]
+    expected = np.rint(small.predict((q.astype(int) - zero_point) * scale) / step) + zero
+    for each in (small, worker):
+        np.testing.assert_array_equal(each.predict_int8(q), expected)
+
+
 def test_predict_int8_writes_to_out(small):
     q, out = (ROWS * 30).astype(np.int8), np.empty((200, 4), np.int8)
     assert small.predict_int8(q, out) is out

@@ -120,7 +120,8 @@ def summarise(model: Model, arena_bytes: int) -> Summary:
         f"Weights: {graph.constant_bytes:,} bytes" if quantized else f"Parameters: {graph.parameter_count:,}",
         f"Operations: {multiply_adds(graph):,} multiply-adds a {'row' if graph.batched else 'call'}",
         f"Arena: {arena_bytes:,} bytes (weights {model.layout.size + model.plan.fixed_bytes:,}; activations "
-        f"{model.plan.scratch_bytes:,} for each of {model.slots} threads, in tiles of {model.code.rows} rows)",
+        f"{model.plan.scratch_bytes + (model.levels.scratch_bytes if model.levels else 0):,} "
+        f"for each of {model.slots} threads, in tiles of {model.code.rows} rows)",
         f"Instruction set: {model.back_end.description}" + f", with {model.target.integer.name} for int8" * quantized,
     ]
     return Summary("\n".join(lines))
