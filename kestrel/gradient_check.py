@@ -6,7 +6,7 @@ crosses a kink would measure a blend of two slopes, so every branch is held to t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,12 @@ from kestrel.objective import Costs
 NUDGE = 1e-6  # in float64, curvature then errs by about 1e-12 and rounding by 1e-10 of the cost
 NOISE_MARGIN = 10  # times the change that rounding alone makes to a gradient, within which errors do not count
 FLOOR = 1e-8  # nor do errors below this, which the differences themselves can make
+ROUNDING = 2**-24  # the most that float32 changes a result by, relative to it
+TRIALS = 4  # of random rounding; in any one, the errors may happen to cancel
+COMPARISONS = ("equal", "greater")  # rounding must not turn them, as it would a tie
+
+Slope = Callable[[Node, Array], float]
+Probe = tuple[tuple[int, ...] | None, float, float]  # a position, and the slope there by backprop and by differences
 
 
 class GradientReport(NamedTuple):
@@ -64,14 +70,11 @@ def _conditions(
     return found
 
 
-def _slope_function(model: Model, costs: Costs, arrays: tuple[Array, ...], rows: int) -> Callable[[Node, Array], float]:
+def _slope_function(model: Model, costs: Costs, given: Mapping[Node, Array], rows: int) -> Slope:
     """A function from a parameter and a direction to the cost's central difference that way."""
     terms = passes.expand([cost for _, cost in costs.terms])
     order = topological_order(terms)
-    base = dict(zip(costs.inputs.values(), arrays, strict=True))
-    conditions = _conditions(model, costs, order, base, rows)
-    weights = model.layout.unpack(model.weights.read()[0])
-    base |= {node: w.astype(np.float64) for node, w in zip(model.graph.parameters.values(), weights, strict=True)}
+    base, conditions = dict(given), _conditions(model, costs, order, given, rows)
     reference.evaluate(order, base, rows, conditions)
     affected: dict[Node, list[Node]] = {}
 
@@ -89,6 +92,56 @@ def _slope_function(model: Model, costs: Costs, arrays: tuple[Array, ...], rows:
         return (cost(parameter, NUDGE * direction) - cost(parameter, -NUDGE * direction)) / (2 * NUDGE)
 
     return slope
+
+
+def _roundings(
+    gradients: list[Node], given: Mapping[Node, Array], rows: int, generator: np.random.Generator
+) -> list[float]:
+    """How much of each gradient float32 cannot know.
+
+    Near a minimum, or where a parameter has no effect, a gradient is what is left of terms that cancel. So backprop
+    runs in float64, and again with every result moved at random by as much as float32 would round it.
+    """
+    roots = passes.expand(gradients)
+    order, exact = topological_order(roots), dict(given)
+    reference.evaluate(order, exact, rows, {})
+    conditions = {node: exact[node.inputs[1]] for node in order if node.op in reference.BRANCHES}
+    changes = []
+    with np.errstate(invalid="ignore"):
+        for _ in range(TRIALS):
+            values = dict(given)
+            for node in order:
+                reference.evaluate([node], values, rows, conditions)
+                if node.op in COMPARISONS:
+                    values[node] = exact[node]
+                elif node.inputs and node.dtype == "float32":
+                    values[node] = values[node] * (1 + ROUNDING * generator.uniform(-1, 1, values[node].shape))
+            changes.append([np.abs(values[root] - exact[root]).max() for root in roots])
+    return list(np.nan_to_num(np.max(changes, axis=0), posinf=0).tolist())
+
+
+def _probes(
+    parameter: Node, gradient: Array, slope: Slope, entries: int, generator: np.random.Generator
+) -> list[Probe]:
+    largest = np.argsort(-np.abs(gradient), axis=None)
+    chosen = [*largest[: entries // 2], *generator.permutation(largest[entries // 2 :])[: entries - entries // 2]]
+    direction = generator.choice([-1.0, 1.0], gradient.shape) / np.sqrt(gradient.size)
+    found: list[Probe] = [(None, float((gradient * direction).sum()), slope(parameter, direction))]
+    direction = np.zeros(gradient.shape)
+    for flat in chosen:
+        position = tuple(map(int, np.unravel_index(flat, gradient.shape)))
+        direction[position] = 1
+        found.append((position, float(gradient[position]), slope(parameter, direction)))
+        direction[position] = 0
+    return found
+
+
+def _reports(name: str, probes: list[Probe], rounding: float, tolerance: float) -> Iterator[GradientReport]:
+    noise = NOISE_MARGIN * rounding + FLOOR
+    scale = max(abs(numeric) for _, _, numeric in probes) + noise / max(tolerance, 1e-12)
+    for where, analytic, numeric in probes:
+        error = float(np.nan_to_num(abs(analytic - numeric) / scale, nan=np.inf, posinf=np.inf))
+        yield GradientReport(error <= tolerance, error, name, where, analytic, numeric)
 
 
 def gradcheck(
@@ -115,36 +168,14 @@ def gradcheck(
     costs = Costs(model.graph, objective)
     data = zip(costs.inputs.values(), arrays, costs.domains, strict=True)
     arrays = tuple(_as_planned(node, array, domain, rows) for node, array, domain in data)
-    slope = _slope_function(model, costs, arrays, rows)
-
-    # Near a minimum a gradient is what is left of terms that cancel, such as a probability and its target. Moving
-    # the weights and those targets by a rounding step or two shows how much of it float32 cannot know.
-    shaken = []
-    for step in (2**-23, 2**-22):
-        weights = [w * (1 + step * generator.choice([-1, 1], w.shape)) for w in net.get_weights()]
-        lowered = tuple(
-            array if domain == Domain.REAL else array * (1 - step * generator.choice([0.5, 1], array.shape))
-            for array, domain in zip(arrays, costs.domains, strict=True)
-        )
-        shaken.append(training.gradients(model, objective, lowered, rows, "backprop", model.packed(weights)))
-
-    reports = []
-    for i, ((name, parameter), gradient) in enumerate(zip(model.graph.parameters.items(), gradients, strict=True)):
-        largest = np.argsort(-np.abs(gradient), axis=None)
-        chosen = [*largest[: entries // 2], *generator.permutation(largest[entries // 2 :])[: entries - entries // 2]]
-        direction = generator.choice([-1.0, 1.0], gradient.shape) / np.sqrt(gradient.size)
-        found: list[tuple[tuple[int, ...] | None, float, float]] = [
-            (None, float((gradient * direction).sum()), slope(parameter, direction))
-        ]
-        direction = np.zeros(gradient.shape)
-        for flat in chosen:
-            position = tuple(map(int, np.unravel_index(flat, gradient.shape)))
-            direction[position] = 1
-            found.append((position, float(gradient[position]), slope(parameter, direction)))
-            direction[position] = 0
-        noise = NOISE_MARGIN * max(float(np.abs(other[i] - gradient).max()) for other in shaken) + FLOOR
-        scale = max(abs(numeric) for _, _, numeric in found) + noise / max(tolerance, 1e-12)
-        for where, analytic, numeric in found:
-            error = float(np.nan_to_num(abs(analytic - numeric) / scale, nan=np.inf, posinf=np.inf))
-            reports.append(GradientReport(error <= tolerance, error, name, where, analytic, numeric))
+    parameters, weights = model.graph.parameters, model.layout.unpack(model.weights.read()[0])
+    given = dict(zip(costs.inputs.values(), arrays, strict=True))
+    given |= {node: w.astype(np.float64) for node, w in zip(parameters.values(), weights, strict=True)}
+    slope = _slope_function(model, costs, given, rows)
+    roundings = _roundings(costs.gradients(list(parameters.values())), given, rows, generator)
+    reports = [
+        report
+        for (name, parameter), gradient, rounding in zip(parameters.items(), gradients, roundings, strict=True)
+        for report in _reports(name, _probes(parameter, gradient, slope, entries, generator), rounding, tolerance)
+    ]
     return max(reports, key=lambda report: report.max_error)

@@ -47,11 +47,11 @@ def _scoring(model: Model, objective: Objective, rows: int) -> Planned:
     return planned if planned.adds_up else model.planned(Task(objective, rows, "score"))
 
 
-def _apart(model: Model, planned: Planned, packed: Array | None = None) -> tuple[Weights, Arena]:
+def _apart(model: Model, planned: Planned) -> tuple[Weights, Arena]:
     """A copy of the weights and room for a program, so that a long call sees one moment and holds no thread up."""
     arena = model.back_end.Arena(model.layout.size + planned.code.program_bytes(model.slots))
     weights = model.back_end.Weights(arena.allocate(model.layout.size))
-    weights.write(model.weights.read()[0] if packed is None else packed)
+    weights.write(model.weights.read()[0])
     return weights, arena
 
 
@@ -63,17 +63,14 @@ def evaluate(model: Model, objective: Objective, arrays: tuple[Array, ...], rows
     return Evaluation(*scorer.evaluate(feed))
 
 
-def gradients(
-    model: Model, objective: Objective, arrays: tuple[Array, ...], rows: int, gradient: str, packed: Array | None = None
-) -> list[Array]:
-    """At the model's weights, or at the `packed` ones."""
+def gradients(model: Model, objective: Objective, arrays: tuple[Array, ...], rows: int, gradient: str) -> list[Array]:
     parameters = model.graph.parameters
     planned = model.planned(
         Task(objective, rows, "gradients", tuple(parameters), checks.choice(gradient, "gradient", GRADIENTS))
     )
     feed = planned.feed(arrays)
     stepper = model.back_end.loops().Stepper(
-        planned.code, *_apart(model, planned, packed), model.slots, planned.terms, planned.nudged, None
+        planned.code, *_apart(model, planned), model.slots, planned.terms, planned.nudged, None
     )
     stepper.check(feed)
     scratch = stepper.differentiate(feed)

@@ -50,6 +50,14 @@ def test_a_network_trained_to_convergence_passes(activation, output, loss):
         assert report.ok, report
 
 
+def test_a_parameter_whose_true_gradient_is_zero_passes():
+    for seed in range(60):
+        generator, x = np.random.default_rng(seed), ks.Input(3)
+        net = ks.Network.from_graph(x, ks.softmax(x + ks.Dense(1)(x)), seed=seed)  # softmax ignores a shift
+        report = ks.gradcheck(net, 4 * generator.normal(size=(1, 3)), [seed % 3], loss="sse")
+        assert report.ok, report
+
+
 @pytest.mark.parametrize("op", ["relu", "tanh", "gelu", "matmul", "cross_entropy"])
 def test_a_gradient_that_is_one_percent_wrong_is_caught(op, monkeypatch):
     right = OPS[op].gradient
