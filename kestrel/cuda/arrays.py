@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from kestrel.cuda.device import Device
 from kestrel.graph.node import Array
 
 Data: TypeAlias = torch.Tensor | Array  # on the device or on the host
-DLPACK_CPU, DLPACK_CUDA = (1,), (2, 13)  # device types; 13 is CUDA's managed memory
+DLPACK_CPU, DLPACK_CUDA, DLPACK_MANAGED = 1, 2, 13  # device types
 
 
 def on_device(device: Device, value: Any, name: str) -> torch.Tensor | None:
@@ -22,7 +23,9 @@ def on_device(device: Device, value: Any, name: str) -> torch.Tensor | None:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return None
     kind, index = value.__dlpack_device__()
-    if kind not in (DLPACK_CPU if device.interpreted else DLPACK_CUDA):
+    if kind == DLPACK_MANAGED:
+        raise TypeError(f"{name} lies in CUDA's managed memory, which PyTorch cannot take; copy it to device memory")
+    if kind != (DLPACK_CPU if device.interpreted else DLPACK_CUDA):
         return None
     if index != (device.place.index or 0):
         raise ValueError(f"{name} is on cuda:{index}, but the network is on {device.name}")
@@ -51,15 +54,29 @@ def shaped_like(data: Data) -> Array:
     return np.broadcast_to(np.float32(0), data.shape) if isinstance(data, torch.Tensor) else data
 
 
-def may_overlap(a: Data, b: Data) -> bool:
-    if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
-        return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
-    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+def overlap(a: Data, b: Data, exactly: bool = False) -> bool:
+    """Whether their spans meet, or `exactly`, whether they share an element. Host and GPU share one address space."""
+    return (np.shares_memory if exactly else np.may_share_memory)(_footprint(a), _footprint(b))
 
 
-def _end(tensor: torch.Tensor) -> int:
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
+def _footprint(data: Data) -> Array:
+    """An array at a tensor's addresses. It must never be read, since they are not the host's."""
+    if not isinstance(data, torch.Tensor):
+        return data
+    size, address = data.element_size(), data.data_ptr() or 1  # an empty tensor has none, which NumPy refuses
+    layout = {"shape": tuple(data.shape), "strides": tuple(size * stride for stride in data.stride())}
+    interface = {"version": 3, "typestr": f"|V{size}", "data": (address, True), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def repeats_elements(data: Data) -> bool:
+    """Whether some axis steps by less than the span of the axes with shorter steps."""
+    strides, span = (data.stride(), 1) if isinstance(data, torch.Tensor) else (data.strides, data.itemsize)
+    for step, length in sorted(zip(map(abs, strides), data.shape, strict=True)):
+        if length > 1 and step < span:
+            return 0 not in data.shape
+        span += step * (length - 1)
+    return False
 
 
 def copied(device: Device, data: Data, dtype: torch.dtype | None = None) -> Data:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from kestrel.core.records import end_epoch, take_back, write_records
 from kestrel.core.score import Tally
 from kestrel.cuda.code import Code
-from kestrel.cuda.device import Arena
+from kestrel.cuda.device import Arena, Launch
 from kestrel.cuda.feed import Feed, Order
 from kestrel.cuda.program import OptimizerState, Program, Weights, download, upload
 from kestrel.errors import divergence, too_many_rows
@@ -41,12 +41,12 @@ class Scorer(Program):
         """On the `total` rows in the staging."""
         batch, batched = self.code.rows, [shapes.batch_axis(port.shape) is not None for port in self.code.ports]
 
-        def launches() -> None:
+        def launches() -> Iterator[Launch]:
             for step, top in enumerate(range(0, total, batch)):
                 ports = [staging[step * each] for staging, each in zip(self.staging, batched, strict=True)]
-                self.launch("main", batch, min(total - top, batch), ports, step)
+                yield from self.launches("main", batch, min(total - top, batch), ports, step)
 
-        self.replays.run(total, launches)
+        self.replays.run(total, launches())
 
     def figures(self, rows: int) -> tuple[float, float]:
         """The cost and the share of right answers in the `rows` since `begin`."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,15 @@ from kestrel.graph.placement import align
 
 LEAST_CAPABILITY = (8, 0)  # the first with TF32
 KEPT_REPLAYS = 16
-Launches = Callable[[], None]
+ADVICE = "free some of its memory, or use less data or a smaller batch"
+Launch = Callable[[], None]
+
+_one_capture = threading.Lock()  # PyTorch allows one at a time in a process
+
+
+def start(launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        launch()
 
 
 def _gpu(index: int | None) -> torch.device:
@@ -58,7 +67,10 @@ class Device:
                     for arena in self.arenas:
                         arena.block.record_stream(stream)
                 self._stream = stream
-            yield
+            try:
+                yield
+            except torch.OutOfMemoryError as error:
+                raise MemoryError(f"{self.name} has no room for a temporary array; {ADVICE}") from error
 
     def wait(self) -> None:
         if not self.interpreted:
@@ -70,22 +82,19 @@ class Device:
                 return torch.empty(tuple(shape), dtype=dtype, device=self.place)
         except torch.OutOfMemoryError:
             size = torch.Size(shape).numel() * dtype.itemsize
-            raise MemoryError(
-                f"{self.name} has no room for {purpose}, which takes {size:,} bytes; free some of its memory, or use "
-                "less data or a smaller batch"
-            ) from None
+            raise MemoryError(f"{self.name} has no room for {purpose}, which takes {size:,} bytes; {ADVICE}") from None
 
-    def capture(self, launches: Launches) -> Launches:
+    def capture(self, launches: Sequence[Launch]) -> Launch:
         """The same launches as a CUDA graph. They must have run before, so that nothing is left to compile."""
         if self.interpreted:
-            return launches
+            return functools.partial(start, launches)
         graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph would wait for the whole device and empty PyTorch's cache. No capture can be on the default
-        # stream, and "relaxed" lets other threads and the garbage collector go on using CUDA.
-        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):  # type: ignore[no-untyped-call]
+        # stream, and "relaxed" lets other threads and the garbage collector go on allocating and freeing.
+        with _one_capture, torch.cuda.stream(torch.cuda.Stream(priority=-1)):  # type: ignore[no-untyped-call]
             graph.capture_begin(capture_error_mode="relaxed")
             try:
-                launches()
+                start(launches)
             finally:
                 graph.capture_end()
         return graph.replay
@@ -103,11 +112,11 @@ class Arena:
             self.block.fill_(255)  # NaN, so that a read of what was never written shows
 
     def allocate(self, size: int) -> torch.Tensor:
-        start, end = self.used, self.used + align(size, TARGET.alignment)
+        first, end = self.used, self.used + align(size, TARGET.alignment)
         if end > self.capacity:
-            raise MemoryError(f"{size:,} bytes do not fit in an arena with {self.capacity - start:,} left")
+            raise MemoryError(f"{size:,} bytes do not fit in an arena with {self.capacity - first:,} left")
         self.used = end
-        return self.block[start : start + size]
+        return self.block[first : first + size]
 
 
 def remember(known: dict[Hashable, Any], key: Hashable, value: object) -> None:
@@ -121,14 +130,15 @@ class Replays:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._graphs: dict[Hashable, Launches | None] = {}
+        self._graphs: dict[Hashable, Launch | None] = {}
 
-    def find(self, key: Hashable) -> Launches | None:
+    def find(self, key: Hashable) -> Launch | None:
         return None if self.device.capturing else self._graphs.get(key)
 
-    def run(self, key: Hashable, launches: Launches) -> None:
+    def run(self, key: Hashable, launches: Iterable[Launch]) -> None:
+        """A replay leaves `launches` unread."""
         if self.device.capturing:
-            return launches()
-        graph = (self._graphs.pop(key) or self.device.capture(launches)) if key in self._graphs else None
-        (graph or launches)()
+            return start(launches)
+        graph = (self._graphs.pop(key) or self.device.capture(list(launches))) if key in self._graphs else None
+        start([graph] if graph else launches)
         remember(self._graphs, key, graph)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from kestrel.core.forward import check_names, count_rows
-from kestrel.cuda.arrays import Data, accepted, copied, library_of, may_overlap, on_device, shaped_like
+from kestrel.cuda.arrays import Data, accepted, copied, library_of, on_device, overlap, repeats_elements, shaped_like
 from kestrel.cuda.code import Code
-from kestrel.cuda.device import Arena, remember
+from kestrel.cuda.device import Arena, Launch, remember, start
 from kestrel.cuda.program import Program, Weights, upload
 from kestrel.graph import shapes
 from kestrel.graph.plan import Port
@@ -95,9 +95,9 @@ class Executor(Program):
                 for out, port, label in zip(outs, plan.outputs, labels[len(inputs) :], strict=True)
             ]
             for (i, a), (j, b) in itertools.combinations(enumerate(results, len(inputs)), 2):
-                if may_overlap(a, b) and (np.shares_memory(a, b) if isinstance(a, np.ndarray) else _overlap(a, b)):
+                if overlap(a, b, exactly=True):
                     raise ValueError(f"{labels[j]} overlaps {labels[i]}; each output needs memory of its own")
-            arrays = [copied(device, x) if any(may_overlap(x, y) for y in results) else x for x in sources] + results
+            arrays = [copied(device, x) if any(overlap(x, y) for y in results) else x for x in sources] + results
             self._compute(arrays, count, all(a is b for a, b in zip(arrays, sources, strict=False)))
             # PyTorch's work is ordered by the stream. Other libraries have streams that it cannot see, and may free or
             # reuse an array as soon as this returns.
@@ -123,11 +123,11 @@ class Executor(Program):
         if tuple(data.shape) != _shape(port, count):
             raise ValueError(f"{label} has shape {tuple(data.shape)}, but the result has {_shape(port, count)}")
         if tensor is None:
-            writable, strides = out.flags.writeable, out.strides
+            writable = out.flags.writeable
         else:  # DLPack hands over JAX's arrays, which never change, like any others
             frozen = getattr(out, "requires_grad", False) or library_of(out).__name__.startswith("jax")
-            writable, strides = not frozen and min(getattr(out, "strides", ()), default=0) >= 0, tensor.stride()
-        if not writable or any(length > 1 and not stride for length, stride in zip(data.shape, strides, strict=True)):
+            writable = not frozen and min(getattr(out, "strides", ()), default=0) >= 0
+        if not writable or repeats_elements(data):
             raise ValueError(f"{label} cannot be written to: it is read-only, repeated, reversed or needs a gradient")
         return data
 
@@ -142,8 +142,9 @@ class Executor(Program):
 
     def _compute(self, arrays: Sequence[Any], count: int, as_given: bool) -> None:
         if self._prepared_at != self.weights.writes:
-            self.launch("prepare", 1, 1, ())
-            self._prepared_at = self.weights.writes
+            start(self.launches("prepare", 1, 1, ()))
+            if not self.device.capturing:  # the caller's graph has them, but may never run
+                self._prepared_at = self.weights.writes
         ports, first_output = self.code.ports, len(self.code.plan.inputs)
         views = [_batch_first(data, port, count) for data, port in zip(arrays, ports, strict=True)]
         count = abs(count) if any(self._batched) else 1
@@ -175,23 +176,18 @@ class Executor(Program):
         """Any number of rows, if no tensor is the staging."""
         suited = max(rows for rows in SUITED_ROWS if rows <= max(count, SUITED_ROWS[0]))
 
-        def launches() -> None:
+        def launches() -> Iterator[Launch]:
             for top in range(0, count, self._direct_rows):
                 tile = self._tile(tensors, top, self._direct_rows) if top else tensors
-                self.launch("main", suited, min(count - top, self._direct_rows), tile)
+                yield from self.launches("main", suited, min(count - top, self._direct_rows), tile)
 
         key = count, *[(tensor.data_ptr(), tensor.dtype) for tensor in tensors]
-        self.replays.run(key, launches)
+        self.replays.run(key, launches())
         return key
 
 
 def _shape(port: Port, count: int) -> tuple[int, ...]:
     return tuple(count if dim is None else dim for dim in shapes.public(port.shape) if dim is not None or count >= 0)
-
-
-def _overlap(a: Any, b: Any) -> bool:
-    """For tensors whose spans meet. Columns of one matrix share no element, but a tensor with no gaps must."""
-    return bool(a.is_contiguous() or b.is_contiguous() or a.data_ptr() == b.data_ptr())
 
 
 def _move(destination: Data, source: Data) -> None:

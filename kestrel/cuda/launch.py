@@ -35,8 +35,9 @@ def _jit(text: str) -> Any:
 
 
 def launch(function: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """No multiply is fused unasked: softmax needs a * b - max(a * b) to be 0, and fused it is the rounding error."""
     with np.errstate(all="ignore"):  # the interpreter computes in NumPy, past a value's edges too
-        function[(programs,)](*arguments, enable_fp_fusion=True, **options)
+        function[(programs,)](*arguments, enable_fp_fusion=False, **options)
 
 
 class Launcher:

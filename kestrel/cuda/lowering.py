@@ -72,7 +72,7 @@ class GpuLowering(Lowering):
 
     def _update(self, node: Node) -> View:
         parameter, value = map(self._strided, node.inputs)
-        return self._emit("update" if node.op == "update" else "copy", parameter, value)
+        return self._emit(node.op, parameter, value)
 
     def _lower(self, node: Node) -> View:
         if node.op == "to_index":

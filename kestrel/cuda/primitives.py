@@ -18,8 +18,9 @@ RATE, DECAY, SHRINK, BETA1, BETA2, REST1, REST2, EPSILON, CORRECTION2, DECAY_BIA
 @triton.jit
 def expm1(x: tl.tensor) -> tl.tensor:
     """Near zero, where exp(x) - 1 cancels, Taylor's series."""
-    series = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040)))
-    return tl.where(tl.abs(x) < 0.4, x + x * x * (1 / 2 + x * (1 / 6 + x * series)), tl.exp(x) - 1)
+    series = tl.fma(x, tl.fma(x, tl.fma(x, 1 / 5040, 1 / 720), 1 / 120), 1 / 24)
+    series = tl.fma(x * x, tl.fma(x, tl.fma(x, series, 1 / 6), 1 / 2), x)
+    return tl.where(tl.abs(x) < 0.4, series, tl.exp(x) - 1)
 
 
 @triton.jit
@@ -81,6 +82,12 @@ def tally(total: tl.tensor, cost: tl.tensor, record: tl.tensor, halt: tl.tensor)
 
 
 @triton.jit
+def running(record: tl.tensor, halt: tl.tensor) -> tl.tensor:
+    """Whether this batch may change weights, as a tile of one element."""
+    return tl.load(halt) + tl.zeros((1, 1), tl.int32) > 2 * tl.load(record + BATCH)
+
+
+@triton.jit
 def _coefficient(record: tl.tensor, field: tl.constexpr) -> tl.tensor:
     return tl.load(record + field).to(tl.float32, bitcast=True)
 
@@ -101,8 +108,6 @@ def update(
 
     So every update of a batch makes the same choice, whichever of them has run already.
     """
-    batch = tl.load(record + BATCH)
-    mask = mask & (tl.load(halt) + tl.zeros((1, 1), tl.int32) > 2 * batch)
     decays = (tl.load(record + DECAY_BIASES) | is_matrix).to(tl.float32)
     old = tl.load(weights, mask, 0.0)
     direction = gradient + old * (_coefficient(record, DECAY) * decays)
@@ -127,4 +132,4 @@ def update(
     if rule == ADAM:
         tl.store(second, variance, mask & sound)
     if tl.max((mask & ~sound).to(tl.int32)) > 0:
-        tl.atomic_min(halt, 2 * batch + 1)
+        tl.atomic_min(halt, 2 * tl.load(record + BATCH) + 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from kestrel.core import arena, optimizer
 from kestrel.cuda.code import Code
-from kestrel.cuda.device import Arena, Device, Replays
+from kestrel.cuda.device import Arena, Device, Launch, Replays
 from kestrel.cuda.launch import Launcher
 from kestrel.cuda.source import HALT, RECORD, Argument
 from kestrel.graph.node import Array
@@ -37,9 +38,14 @@ class OptimizerState:
         self.header = np.frombuffer(memoryview(self.native.piece), np.uint8)
         self.header[:] = held[: self.header.size]
         self.weight_bytes, self.moments = weight_bytes, block.allocate(held.size - self.header.size)
-        self.piece, self._arena = self, block
+        self._arena = block
         with block.device.turn():
             upload(self.moments, held[self.header.size :])
+
+    @property
+    def piece(self) -> OptimizerState:
+        """What `Weights.read` takes."""
+        return self
 
 
 class Weights:
@@ -64,6 +70,7 @@ _launchers: weakref.WeakKeyDictionary[Code, dict[Any, list[Launcher]]] = weakref
 
 
 class Program:
+    @torch.inference_mode(False)  # views that are made in that mode cannot be written to outside it
     def __init__(self, code: Code, weights: Weights, block: Arena, state: OptimizerState | None = None) -> None:
         self.code, self.weights, self.state, self.device, self._arena = code, weights, state, block.device, block
         constants, scratch, totals, records, halt, *staging = map(block.allocate, code.sizes())
@@ -92,10 +99,12 @@ class Program:
             region, start = self.state.moments, start + (moment - 1) * self.state.weight_bytes
         return region[start : start + buffer.size].view(getattr(torch, buffer.dtype))
 
-    def launch(self, part: str, suited: int, rows: int, ports: Sequence[torch.Tensor], step: int = 0) -> None:
+    def launches(self, part: str, suited: int, rows: int, ports: Sequence[torch.Tensor], step: int = 0) -> list[Launch]:
         """The "prepare" or "main" kernels whose blocks are `suited` to that many rows."""
         known, rule = _launchers.setdefault(self.code, {}), self.state.rule if self.state else None
         if (part, suited, rule) not in known:
             known[part, suited, rule] = list(map(Launcher, self.code.kernels(getattr(self.code, part), suited, rule)))
-        for launcher in known[part, suited, rule]:
-            launcher(rows, [self._tensor(key, ports, step) for key in launcher.kernel.arguments])
+        return [
+            functools.partial(launcher, rows, [self._tensor(key, ports, step) for key in launcher.kernel.arguments])
+            for launcher in known[part, suited, rule]
+        ]

@@ -8,7 +8,6 @@ other, so they share a launch.
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +22,8 @@ NARROW = 256  # columns that a block of rows can keep in registers
 NARROW_PRODUCT = 128  # and sums of a product; with more, a block has too few rows to pay for reading the weights
 MOST_STREAMED = 2**17  # weights in a narrow product; each block reads them all, so more are better shared out
 MOST_CHAINED = 4  # tiles of weights in a product whose left side is in registers, since its loop is written out
-MOST_DOTS, MOST_TILES, MOST_GROUPS = 32, 400, 16  # in a group, in a group and in a launch; they bound compile time
+MOST_DOTS, MOST_GROUPS = 32, 16  # in a group and in a launch; they bound compile time
+MOST_TILES = 400  # at which a group or a launch is full; this also keeps a kernel's arguments within CUDA's 32 KB
 
 
 def chunks(cols: int) -> list[tuple[int, int]]:
@@ -99,9 +99,15 @@ class Schedule:
                 group.stored.add(work)
 
     def launches(self) -> list[list[Group]]:
-        by_level = itertools.groupby(sorted(self.groups, key=lambda group: group.level), lambda group: group.level)
-        levels = [list(groups) for _, groups in by_level]
-        return [groups[i : i + MOST_GROUPS] for groups in levels for i in range(0, len(groups), MOST_GROUPS)]
+        launches: list[list[Group]] = []
+        for group in sorted(self.groups, key=lambda group: group.level):
+            last = launches[-1] if launches else []
+            room = len(last) < MOST_GROUPS and sum(each.tiles for each in last) < MOST_TILES
+            if last and last[0].level == group.level and room:
+                last.append(group)
+            else:
+                launches.append([group])
+        return launches
 
     def _is_scalar(self, access: Access, literals: Collection[Buffer]) -> bool:
         maker = self.recomputed.get(access.buffer)

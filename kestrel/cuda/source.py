@@ -15,7 +15,7 @@ from kestrel.graph.shapes import Dim
 from kestrel.graph.storage import Buffer
 
 PRIMITIVES = {
-    "copy": "{0}",
+    **dict.fromkeys(("copy", "tally", "update", "assign"), "{0}"),  # these differ in how the value is stored
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
@@ -200,7 +200,7 @@ class _Body:
             for j, access in enumerate(work.operands):
                 tiles = self._values.get(self.group.held.get((work, j), work))
                 operands.append(tiles[i % len(tiles)] if tiles else self._read(access, self.row, col))
-            value = operands[0] if work.op in ("tally", "update") else self._let(PRIMITIVES[work.op].format(*operands))
+            value = self._let(PRIMITIVES[work.op].format(*operands))
         return value
 
     def _store(self, work: Work, value: str, col: Index) -> None:
@@ -209,14 +209,17 @@ class _Body:
             offsets += f" + {self.part} * {shapes.length(work.rows) * work.cols}"
         argument, shape = self.kernel.argument, f"({self.row.size}, {col.size})"
         value = f"tl.broadcast_to({value}, {shape})"
+        if work.op in ("update", "assign"):
+            running = f"primitives.running({argument(RECORD)}, {argument(HALT)})"
+            mask = f"tl.broadcast_to({running}{f' & {mask}' if mask else ''}, {shape})"
         if work.op != "update":
             self._line(f"tl.store({argument((work.out.buffer, 0))} + {offsets}, {value}, {mask})")
             return
         at = self._let(offsets)
         pointers = ", ".join(f"{argument((work.out.buffer, moment))} + {at}" for moment in range(3))
         self._line(
-            f"primitives.update({pointers}, tl.broadcast_to({mask or 'zero == 0'}, {shape}), {value}, "
-            f"{argument(RECORD)}, {argument(HALT)}, {self.settings.rule}, {int(work.number)})"
+            f"primitives.update({pointers}, {mask}, {value}, {argument(RECORD)}, {argument(HALT)}, "
+            f"{self.settings.rule}, {int(work.number)})"
         )
 
     def _filled(self, value: str, shape: Sequence[int], mask: str | None, padding: str = "0.0") -> str:

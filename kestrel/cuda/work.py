@@ -38,7 +38,7 @@ class Access(NamedTuple):
 
 @dataclass(eq=False)
 class Work:
-    """`op` is elementwise, one of FOLDS, "product", "update", "noise", "row_count" or "tally".
+    """`op` is elementwise, one of FOLDS, "product", "update", "assign", "noise", "row_count" or "tally".
 
     With `parts`, each of that many programs takes `depth` of the `whole` depth, and has a result of its own.
     """

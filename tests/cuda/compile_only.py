@@ -24,6 +24,8 @@ import kestrel as ks
 from kestrel.cuda import device
 from kestrel.graph.node import OPS, apply
 
+SHARED_BYTES = {"80": 163 * 1024, "86": 99 * 1024, "89": 99 * 1024, "90": 227 * 1024}  # for one program
+
 
 def predict(sizes, activation, rows, precision="float32"):
     gpu = ks.Network(sizes, activation, seed=0).to("cuda", precision)
@@ -115,6 +117,8 @@ def main(capability, *names):
     def launcher(function, grid):
         def compile_only(*arguments, **options):
             kernel = function.warmup(*arguments, grid=grid, **options)
+            if kernel.metadata.shared > (limit := SHARED_BYTES[capability]):  # as when a GPU loads the kernel
+                raise triton.OutOfResources(kernel.metadata.shared, limit, "shared memory")
             if kernel.hash not in compiled:
                 compiled[kernel.hash] = kernel
                 print(json.dumps({"work": name, "programs": grid[0], **needs(kernel)}), flush=True)

@@ -5,10 +5,13 @@ import os
 import numpy as np
 import pytest
 
+from .watch import watch
+
 
 @pytest.fixture
-def torch():
+def torch(monkeypatch):
     pytest.importorskip("triton")
+    watch(monkeypatch)
     return pytest.importorskip("torch")
 
 

@@ -1,12 +1,10 @@
-"""The kernels compile to machine code for an H100, and fit it."""
+"""The kernels compile to machine code for an H100, and fit it: compile_only refuses any that does not."""
 
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
-
-SHARED_BYTES = 227 * 1024  # for one block, at compute capability 9.0
 
 
 def test_forward_and_backward_kernels_compile_for_sm_90(torch, tmp_path):
@@ -17,5 +15,5 @@ def test_forward_and_backward_kernels_compile_for_sm_90(torch, tmp_path):
     )
     kernels = [json.loads(line) for line in output.splitlines()]
     assert {kernel["work"] for kernel in kernels} == set(work)
-    assert all(kernel["target"].startswith("sm_90") and kernel["shared"] <= SHARED_BYTES for kernel in kernels)
+    assert all(kernel["target"].startswith("sm_90") for kernel in kernels)
     assert {kernel["work"] for kernel in kernels if kernel["tensor_cores"]} == {"policy", "training", "adam"}

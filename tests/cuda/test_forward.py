@@ -1,5 +1,7 @@
 """What goes in and out of a network on the GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -149,16 +151,27 @@ def test_bad_arguments_name_their_cause(net, stateful, torch, place):
         ((x, x[:1, :3]), ValueError, r"result has \(2, 3\)"),
         ((x, x[:, :3].half()), TypeError, "must be float32"),
         ((x, x[:1, :3].expand(2, 3)), ValueError, "cannot be written"),
+        ((x, x.as_strided((2, 3), (2, 1))), ValueError, "cannot be written"),
+        ((SimpleNamespace(__dlpack_device__=lambda: (13, 0)),), TypeError, "managed memory"),
         ((x, x[:, :3].clone().requires_grad_()), ValueError, "cannot be written"),
         ((x, np.broadcast_to(np.float32(0), (2, 3))), ValueError, "cannot be written"),
     ]:
         with pytest.raises(kind, match=message):
             gpu.predict(*arguments)
-    several, block = stateful.to("cuda"), torch.zeros(2, 3, device=place)
     with pytest.raises(TypeError, match=r"call run\(\)"):
-        several.predict(x)
-    with pytest.raises(ValueError, match="overlaps"):
-        several.run({"x": x[:, :2], "h": x[:, :3], "scale": x[0, :3]}, {"new": block, "twice": block[1]})
+        stateful.to("cuda").predict(x)
+
+
+def test_outputs_may_be_columns_of_one_matrix_but_share_no_element(torch, place, close):
+    x = ks.Input(2, "x")
+    gpu = ks.Network.from_graph(x, {"same": x, "twice": 2 * x}).to("cuda")
+    ones, block = {"x": torch.ones(3, 2, device=place)}, torch.zeros(3, 4, device=place)
+    gpu.run(ones, {"same": block[:, :2], "twice": block[:, 2:]})
+    close(block, np.tile([1, 1, 2, 2], (3, 1)))
+    for other in (block[:, 1:3], block.view(6, 2)[2:5]):
+        with pytest.raises(ValueError, match="overlaps"):
+            gpu.run(ones, {"same": block[:, :2], "twice": other})
+    assert gpu.run({"x": ones["x"][:0]})["twice"].shape == (0, 2)
 
 
 def test_running_out_of_memory_names_what_did_not_fit(net, torch, monkeypatch):
@@ -166,6 +179,9 @@ def test_running_out_of_memory_names_what_did_not_fit(net, torch, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     gpu = net.to("cuda")
+    monkeypatch.setattr(torch, "aminmax", full)
+    with pytest.raises(MemoryError, match="no room for a temporary array"):
+        gpu.fit(np.zeros((2, 4)), np.zeros((2, 3)))
     monkeypatch.setattr(torch, "empty", full)
     with pytest.raises(MemoryError, match=r"cuda:0 has no room for a network's arena, which takes [\d,]+ bytes"):
         net.to("cuda")

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -23,6 +24,19 @@ def test_large_batches_keep_float32s_accuracy(close, rng, sizes, rows):
     net, x = ks.Network(sizes, "tanh", seed=0), rng.standard_normal((rows, sizes[0]), np.float32)
     close(net.to("cuda").predict(x), net.predict(x))
     close(net.to("cuda", "float16").predict(x), net.predict(x), 1e-2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_widths_match_the_cpu_in_the_blocks_of_large_batches(close, seed):
+    """Small batches never reach Hopper's warp-group products, whose machine code differs with each shape."""
+    rng = np.random.default_rng(seed)
+    sizes = np.exp(rng.uniform(0, np.log(300), 5)).astype(int).tolist()
+    net = ks.Network(sizes, "tanh", seed=0)
+    gpu, (x, y) = net.to("cuda"), (rng.normal(size=(20_001, width)) for width in (sizes[0], sizes[-1]))
+    close(gpu.predict(x), net.predict(x))
+    close(net.to("cuda", "float16").predict(x), net.predict(x), 1e-2)
+    expected = net.gradients(x, y)
+    close(gpu.gradients(x, y), expected, 1e-4, max(np.abs(gradient).max() for gradient in expected))
 
 
 def test_large_steps_follow_the_cpu_and_repeat_bit_for_bit(close, rng):
@@ -58,6 +72,26 @@ def test_a_call_can_be_part_of_the_callers_own_graph(net, torch, close):
     x.normal_()
     graph.replay()
     close(out, net.predict(x.cpu()))
+
+
+def test_a_graph_that_is_captured_and_not_replayed_changes_nothing(net, torch, close):
+    gpu, x = net.to("cuda", "float16"), torch.randn(64, 48, device="cuda")
+    out = gpu.predict(x)
+    for each in (net, gpu):
+        each.set_weights([-w for w in each.get_weights()])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        gpu.predict(x, out)
+    close(gpu.predict(x, out), net.predict(x.cpu()), 1e-2)
+
+
+def test_networks_capture_their_graphs_from_several_threads(net, close, rng):
+    x = rng.normal(size=(20, 48))
+
+    def predictions(gpu):
+        return [gpu.predict(x[:rows]) for rows in range(1, 21) for _ in range(3)][-1]
+
+    with ThreadPoolExecutor() as pool:
+        close(list(pool.map(predictions, [net.to("cuda") for _ in range(4)])), [net.predict(x)] * 4)
 
 
 def test_cupy_arrays_on_a_stream_of_their_own(net, close):

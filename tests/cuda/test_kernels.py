@@ -111,6 +111,18 @@ def test_argmax_takes_the_first_of_equals(torch, rng, width):
     np.testing.assert_array_equal(chosen, rows.argmax(1, keepdims=True).astype(np.int32), strict=True)
 
 
+def test_the_softmax_of_a_huge_product_is_finite(close):
+    x, rows = ks.Input(4), np.array([[1, 2, 3, 7], [-9, -7, -11, -13]]) * 1.234e12
+    close(ks.Network.from_graph(x, ks.softmax(x * 0.3)).to("cuda").predict(rows), np.eye(4)[[3, 1]])
+
+
+def test_a_kernels_arguments_do_not_grow_with_the_graph(torch, monkeypatch):
+    monkeypatch.setattr(schedule, "MOST_TILES", 10)
+    x = ks.Input(2)
+    code = ks.Network.from_graph(x, [x * np.array([i, 2.0]) for i in range(100)]).to("cuda")._model.code
+    assert max(len(kernel.arguments) for kernel in code.kernels(code.main, 1, None)) == 1 + 2 * 10
+
+
 def test_a_nan_reaches_its_own_row_and_no_other(torch, rng):
     x = ks.Input(7)
     h = ks.relu(ks.Dense(20)(ks.log(abs(ks.Dense(9)(x)))))  # the logarithm is infinite past the tile's edge

@@ -1,6 +1,7 @@
 """Training on the GPU takes the same steps as on the CPU: the same shuffle, dropout and schedule."""
 
 import copy
+import gc
 import pickle
 import threading
 
@@ -147,6 +148,38 @@ def test_divergence_stops_at_the_cpus_batch_with_the_cpus_weights(close, third, 
     assert len(messages) == 1
     close(gpu.get_weights(), net.get_weights())
     assert gpu._model.run.counters.tolist() == net._model.run.counters.tolist()
+
+
+def test_batches_after_a_divergence_leave_the_running_statistics_alone(close):
+    x = ks.Input(1)
+    net = ks.Network.from_graph(x, ks.Dense(1)(ks.BatchNorm()(x)), seed=0)
+    for each in (gpu := net.to("cuda"), net):
+        with pytest.raises(ks.DivergenceError, match="batch 2"):
+            each.fit(np.arange(6.0)[:, None], [1, 1, 1e30, 1, 1, 1], batch_size=2, shuffle=False, progress=False)
+    close(gpu.get_weights(), net.get_weights(), scale=1)
+
+
+def test_arenas_are_freed_without_the_garbage_collector(torch):
+    gpu, x = ks.Network([1, 1], seed=0).to("cuda"), np.ones((1, 1))
+    arenas = gpu.arena.device.arenas
+    gc.disable()
+    try:
+        for _ in range(2):
+            gpu.fit(x, x, optimizer=ks.Adam(), epochs=2, progress=False)
+            gpu.predict(x)
+        gpu.evaluate(x, x)
+        assert len(arenas) == 2  # the network's, and that of its last run
+        del gpu
+        assert not arenas
+    finally:
+        gc.enable()
+
+
+def test_a_network_made_in_inference_mode_works_outside_it(torch, both, close, data):
+    net, x, y = ks.Network([5, 3], output="softmax", seed=0), data[0][:4], data[1][:4]
+    with torch.inference_mode():
+        gpu = both(net, x, y, restore_best=True)
+    close(both(net, x, y, gpu=gpu, restore_best=True).predict(x), net.predict(x))
 
 
 def test_float16_rounds_predictions_and_scores_but_trains_in_float32(both, close, data):
