@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from kestrel.graph.placement import align
 
 LEAST_CAPABILITY = (8, 0)  # the first with TF32
 KEPT_REPLAYS = 16
+WAKING_SECONDS = 1e-3  # ample for a thread to wake and take a lock
 ADVICE = "free some of its memory, or use less data or a smaller batch"
 Launch = Callable[[], None]
 
@@ -52,13 +54,16 @@ class Device:
         self.name = f"cuda:{self.place.index or 0}"
         self.arenas: weakref.WeakSet[Arena] = weakref.WeakSet()
         self._lock = threading.RLock()
+        self._waiting: set[int] = set()  # threads, for the lock
         self._stream: torch.cuda.Stream | None = None  # that had the last turn
         self.capturing = False  # in this turn: whether the caller is recording a CUDA graph of their own
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Work goes on the caller's stream, after all of this network's earlier work on any stream."""
+        self._waiting.add(thread := threading.get_ident())
         with self._lock, torch.cuda.device(-1 if self.interpreted else self.place.index):
+            self._waiting.discard(thread)
             self.capturing = not self.interpreted and torch.cuda.is_current_stream_capturing()
             if not self.interpreted and not self.capturing:
                 stream = torch.cuda.current_stream()
@@ -71,6 +76,11 @@ class Device:
                 yield
             except torch.OutOfMemoryError as error:
                 raise MemoryError(f"{self.name} has no room for a temporary array; {ADVICE}") from error
+
+    def give_way(self) -> None:
+        """Between a loop's turns. The lock is not fair: the loop would have it again before a waiting thread woke."""
+        if self._waiting:
+            time.sleep(WAKING_SECONDS)
 
     def wait(self) -> None:
         if not self.interpreted:

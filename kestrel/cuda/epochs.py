@@ -52,6 +52,7 @@ class Epochs:
         stepper.begin()
         while rows < feed.count:
             rows = stepper.steps(feed, order, rows)
+            stepper.device.give_way()
             if time.monotonic() > self._looked + LOOK_SECONDS:
                 cost, self._looked = stepper.cost(rows), time.monotonic()
                 if self.report:

@@ -54,9 +54,10 @@ def _gather(
     row = tl.where(position < total, first + position, 0)
     moving = position < total
     while tl.max(moving.to(tl.int32)) * rounds > 0:
-        moved = row
-        for i in range(rounds):
+        moved, i = row, 0
+        while i < rounds:  # with NumPy 2.4, Triton 3.6's interpreter takes no range over an argument
             key = tl.load(keys + i)
+            i += 1
             moved = (moved * (key >> 24 | 1) + key) & mask
             moved ^= moved >> shift
         row = tl.where(moving, moved, row)

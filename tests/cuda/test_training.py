@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -208,3 +209,10 @@ def test_threads_predict_while_another_trains(both, data):
     for thread in threads:
         thread.join()
     np.testing.assert_allclose(np.sum(results, axis=2), np.ones((3, 21)), 1e-5)
+
+
+def test_fit_pauses_between_replays_only_for_a_thread_that_waits(torch, monkeypatch):
+    gpu, pauses = ks.Network([1, 1], seed=0).to("cuda"), []
+    monkeypatch.setattr("kestrel.cuda.device.time", SimpleNamespace(sleep=pauses.append))
+    gpu.fit([[1]], [1], epochs=2, callback=lambda *_: gpu.arena.device._waiting.add(0), progress=False)
+    assert len(pauses) == 1
