@@ -15,11 +15,11 @@ from kestrel.cuda.arrays import Data, accepted, copied, library_of, on_device, o
 from kestrel.cuda.code import Code
 from kestrel.cuda.device import Arena, Launch, remember, start
 from kestrel.cuda.program import Program, Weights, upload
+from kestrel.cuda.source import LONG
 from kestrel.graph import shapes
 from kestrel.graph.plan import Port
 
 SUITED_ROWS = (256, 4096, 16384)  # the kernels come in versions for batches from each of these up
-MOST_AT_ONCE = 2**30  # elements of an array in one launch, whose positions are 32 bits wide
 DIRECT = {"float32": (torch.float32, torch.float16), "int32": (torch.int32,)}  # types that kernels read and write
 
 
@@ -53,7 +53,7 @@ class Executor(Program):
         self._known: dict[Hashable, Hashable] = {}  # for tensors that have passed the checks, the key of their replay
         self._results: dict[Hashable, tuple[torch.Size, torch.dtype]] = {}  # for such an input
         widest = max(shapes.size(port.shape) for port in code.ports)
-        self._direct_rows = code.rows if code.plan.scratch_bytes else max(code.rows, MOST_AT_ONCE // widest)
+        self._direct_rows = code.rows if code.plan.scratch_bytes else max(code.rows, LONG // widest)
 
     def predict(self, x: Any, out: Any) -> Any:
         """For a plan with one input and one output."""

@@ -37,6 +37,7 @@ FOLDS = {
     "sum": ("0.0", "{} + {}", "tl.sum"),
     "max": ('float("-inf")', "primitives.larger({}, {})", "primitives.largest"),
 }
+LONG = 2**30  # elements in a buffer, from which positions are 64 bits wide; a tile may reach past its end
 RECORD, HALT = "record", "halt"  # a training step's coefficients, and where divergence is noted
 Argument = tuple[Buffer, int] | str  # a buffer, with 0, or with 1 or 2 for a moment of those weights
 
@@ -80,7 +81,10 @@ class Kernel:
         self.arguments: dict[Argument, str] = {}
         self.serials = itertools.count()
         self.warps = max(block.warps for block in blocks)
-        lines = ["program = tl.program_id(0)", "zero = tl.zeros((1, 1), tl.int32)"]
+        buffers = [x.buffer for group in groups for work in group.works for x in (work.out, *work.operands)]
+        self.widen = ".to(tl.int64)" * any(buffer.size >= LONG * buffer.itemsize for buffer in buffers)
+        lines = [f"program = tl.program_id(0){self.widen}", "zero = tl.zeros((1, 1), tl.int32)"]
+        lines += [f"rows = rows{self.widen}"] * bool(self.widen)
         for group, block in zip(groups, blocks, strict=True):
             body = _Body(self, group, block)
             if len(groups) == 1:
@@ -106,12 +110,10 @@ class _Body:
         self._names: dict[str, str] = {}
         self._indent = ""
         self._values: dict[Work, list[str]] = {}
-        buffers = [access.buffer for work in group.works for access in (work.out, *work.operands)]
-        self._widen = ".to(tl.int64)" * any(buffer.size >= 2**30 * buffer.itemsize for buffer in buffers)
         across, parts = -(-group.width // block.cols) if group.width else 1, group.works[0].parts
         self.programs = f"({_runtime(group.rows)} + {block.rows - 1}) // {block.rows} * {across * parts}"
-        self.part = f"(program // {across} % {parts}){self._widen}"
-        top = f"program{self._widen} // {across * parts} * {block.rows}"
+        self.part = f"(program // {across} % {parts})"
+        top = f"program // {across * parts} * {block.rows}"
         self.row = self._index(top, block.rows, group.rows, ":, None", block.rows)
         if group.width:
             self.wide = self._index(
@@ -145,7 +147,7 @@ class _Body:
 
     def _index(self, start: str | int, size: int, length: Dim, axes: str, covered: int) -> Index:
         """No mask is needed if the length is a multiple of what is `covered` at a time."""
-        name = self._let(f"{start} + tl.arange(0, {size})[{axes}]{self._widen}")
+        name = self._let(f"{start} + tl.arange(0, {size})[{axes}]{self.kernel.widen}")
         exact = isinstance(length, int) and length % covered == 0
         return Index(name, None if exact else self._let(f"{name} < {_runtime(length)}"), size)
 

@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import kestrel as ks
-from kestrel.cuda import device
+from kestrel.cuda import device, source
 from kestrel.graph.node import OPS, apply
 
 SHARED_BYTES = {"80": 163 * 1024, "86": 99 * 1024, "89": 99 * 1024, "90": 227 * 1024}  # for one program
@@ -76,6 +76,7 @@ WORK = {
     "policy": lambda: [predict([48, 300, 64, 12], "elu", 4096, precision) for precision in ("float32", "float16")],
     "training": training,
     "adam": lambda: fit([784, 128, 10], 64, ks.Adam()),
+    "long-positions": mock.patch.object(source, "LONG", 1)(lambda: fit([20, 300, 3], 600, ks.Adam(), dropout=0.1)),
     "large-adam": lambda: fit([64, 64, 64, 64, 10], 16384, ks.Adam()),
     **{
         f"{name}-{precision}": lambda case=case, precision=precision: predict(*case, precision)

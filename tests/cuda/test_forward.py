@@ -51,6 +51,14 @@ def test_tensors_go_in_and_out_with_no_copy_and_replay(net, small_tiles, torch, 
         close(out, net.predict(x.cpu()))
 
 
+def test_an_array_too_long_for_32_bit_positions_takes_several_launches(
+    net, small_tiles, torch, place, close, monkeypatch
+):
+    monkeypatch.setattr("kestrel.cuda.forward.LONG", 20)
+    x = torch.randn(12, 4, device=place)
+    close(net.to("cuda").predict(x), net.predict(x.cpu()))
+
+
 def test_each_result_is_the_callers_own(net, torch, place, close):
     gpu, x = net.to("cuda"), torch.empty(2, 4, device=place)
     results = [(gpu.predict(x.normal_()), net.predict(x.cpu())) for _ in range(3)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kestrel as ks
-from kestrel.cuda import schedule
+from kestrel.cuda import blocks, schedule, source
 from kestrel.graph.node import OPS, Parameter, apply
 
 from ..graph.recipes import Recipe
@@ -86,6 +86,13 @@ def test_a_long_batch_is_summed_in_parts(close, rng):
     close(gpu.gradients(x, y), net.gradients(x, y))
     (planned,) = gpu._model._planned.values()
     assert any(group.works[0].parts > 1 for groups in planned.code.main for group in groups)
+
+
+def test_the_blocks_and_64_bit_positions_of_huge_batches_match_the_cpu(close, rng, monkeypatch):
+    monkeypatch.setattr(blocks, "PROCESSORS", 1)
+    monkeypatch.setattr(source, "LONG", 1)
+    net = ks.Network([3, 130, 2], "tanh", seed=0)
+    agree(net, draw(net, 520, rng), close, rng)
 
 
 def test_a_graph_with_no_batch_runs_whole_and_splits_its_long_sums(close, rng):
