@@ -107,6 +107,22 @@ def _cells(row: Row, quantized: bool) -> list[str]:
     return [row.name, row.op + precision, str(row.shape), count]
 
 
+def _memory_and_place(model: Model, arena_bytes: int) -> list[str]:
+    weights, tiles = model.layout.size + model.plan.fixed_bytes, f"in tiles of {model.code.rows:,} rows"
+    if model.back_end.device != "cpu":
+        return [
+            f"Arena: {arena_bytes:,} bytes (weights {weights:,}; the rest for inputs, activations and outputs {tiles})",
+            f"Device: {model.back_end.description}",
+        ]
+    scratch = model.plan.scratch_bytes + (model.levels.scratch_bytes if model.levels else 0)
+    return [
+        f"Arena: {arena_bytes:,} bytes (weights {weights:,}; activations {scratch:,} for each of {model.slots} "
+        f"threads, {tiles})",
+        f"Instruction set: {model.target.name}"
+        + f", with {model.target.integer.name} for int8" * model.graph.quantized,
+    ]
+
+
 def summarise(model: Model, arena_bytes: int) -> Summary:
     graph, quantized = model.graph, model.graph.quantized
     heading, *lines = table(
@@ -119,9 +135,6 @@ def summarise(model: Model, arena_bytes: int) -> Summary:
         "-" * len(heading),
         f"Weights: {graph.constant_bytes:,} bytes" if quantized else f"Parameters: {graph.parameter_count:,}",
         f"Operations: {multiply_adds(graph):,} multiply-adds a {'row' if graph.batched else 'call'}",
-        f"Arena: {arena_bytes:,} bytes (weights {model.layout.size + model.plan.fixed_bytes:,}; activations "
-        f"{model.plan.scratch_bytes + (model.levels.scratch_bytes if model.levels else 0):,} "
-        f"for each of {model.slots} threads, in tiles of {model.code.rows} rows)",
-        f"Instruction set: {model.back_end.description}" + f", with {model.target.integer.name} for int8" * quantized,
+        *_memory_and_place(model, arena_bytes),
     ]
     return Summary("\n".join(lines))
