@@ -22,6 +22,7 @@ cdef object spare_guard = object()
 cdef enum:
     BLOCK = 64  # three 64 x 64 blocks of floats fit in a first-level cache
     TASK_ROWS = 24  # a multiple of every tile's height
+    FLIPPED_ROWS = 512  # of a product that is computed as its transpose, at a time; any more would be packed
 
 
 cdef enum Method:
@@ -146,9 +147,36 @@ cdef inline Piece swap_spare(Piece piece):
     return piece
 
 
+cdef inline bint better_flipped(const Product *p) noexcept nogil:
+    """A few columns fill little of a vector, and with a transposed `a` the dot kernel cannot take them instead."""
+    return p.a.row == 1 and p.a.col != 1 and 4 * p.n <= 3 * active_kernels().lanes and p.m >= 32 and p.k >= 16
+
+
+cdef inline Product flipped(const Product *p, Py_ssize_t top, Py_ssize_t m, float *c) noexcept nogil:
+    """The transpose of m rows of a product, which is b^T a^T."""
+    cdef Product q = p[0]
+    q.m, q.n, q.c = p.n, m, strided(c, m, 1)
+    q.a, q.b = strided(p.b.data, p.b.col, p.b.row), strided(p.a.data + top * p.a.row, p.a.col, p.a.row)
+    return q
+
+
+cdef void flipped_product(const Product *p, int threads, char *workspace, Py_ssize_t size) noexcept nogil:
+    """Each band's transpose lies after the threads' workspaces."""
+    cdef Product band
+    cdef Strided to, source
+    cdef Py_ssize_t top
+    for top from 0 <= top < p.m by FLIPPED_ROWS:
+        band = flipped(p, top, min(p.m - top, FLIPPED_ROWS), <float *>(workspace + threads * size))
+        simd_product(active_kernels(), &band, threads, workspace, size)
+        to, source = strided(p.c.data + top * p.c.row, p.c.row, 1), strided(band.c.data, 1, band.n)
+        active_kernels().copy(band.n, band.m, &to, &source)
+
+
 cdef void multiply(Method method, const Product *p, int threads, char *workspace, Py_ssize_t size) noexcept nogil:
     cdef uint64_t mode = enter_float_mode()
-    if method == SIMD:
+    if method == SIMD and better_flipped(p):
+        flipped_product(p, threads, workspace, size)
+    elif method == SIMD:
         simd_product(active_kernels(), p, threads, workspace, size)
     elif method == BLOCKED:
         blocked_product(p)
@@ -159,12 +187,18 @@ cdef void multiply(Method method, const Product *p, int threads, char *workspace
 
 cdef int run(Method method, Product *p) except -1:
     if p.n == 1 and p.c.row == 1:  # the kernels work along rows, so a column is computed as its transpose
-        p.m, p.n, p.a, p.b = 1, p.m, strided(p.b.data, p.b.col, p.b.row), strided(p.a.data, p.a.col, p.a.row)
+        p[0] = flipped(p, 0, p.m, p.c.data)
     cdef int threads = thread_limit() if product_work(p) >= PARALLEL_WORK else 1
-    cdef Py_ssize_t size = round_up(active_kernels().workspace(p) * 4, ALIGNMENT)
+    cdef Product band
+    cdef Py_ssize_t size, needed = 0
+    if better_flipped(p):
+        band = flipped(p, 0, min(p.m, FLIPPED_ROWS), NULL)
+        needed = 4 * band.m * band.n
+    size = round_up(active_kernels().workspace(&band if needed else p) * 4, ALIGNMENT)
+    needed += size * threads
     cdef Piece workspace = swap_spare(None)
-    if workspace is None or workspace.size < size * threads:
-        workspace = Arena(size * threads).allocate(size * threads)
+    if workspace is None or workspace.size < needed:
+        workspace = Arena(needed).allocate(needed)
     if product_work(p) < LONG_WORK:
         multiply(method, p, threads, workspace.data, size)
     else:

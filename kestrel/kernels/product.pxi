@@ -243,7 +243,8 @@ cdef void dot_product(const Product *p, const Region *part, Py_ssize_t span) noe
 
 cdef void product(const Product *p, const Region *part, float *workspace) noexcept nogil:
     """Compute `part` of a product. It starts at a multiple of GROUP columns, and ends at one or at n."""
-    cdef bint transposed = p.layout == TRANSPOSED_PANELS or (p.layout == STRIDED and p.b.row == 1 and p.b.col != 1)
+    cdef bint transposed = p.layout == TRANSPOSED_PANELS or (
+        p.layout == STRIDED and p.b.row == 1 and (p.b.col != 1 or p.n == 1))
     cdef Py_ssize_t span = min(p.k, <Py_ssize_t>PANEL) if p.layout == TRANSPOSED_PANELS else p.k
     if transposed and 0 < p.m <= FEW_ROWS and p.m * DOT_LENGTH <= span and p.a.col == 1 and p.update == NULL:
         dot_product(p, part, span)
