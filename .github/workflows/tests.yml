@@ -36,8 +36,6 @@ jobs:
   everything:
     runs-on: ubuntu-24.04
     container: python:3.11-bookworm
-    env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # PyTorch without CUDA
     steps:
       - uses: actions/checkout@v5
       - run: git config --global --add safe.directory "$PWD"
