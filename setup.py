@@ -44,6 +44,8 @@ GCC_NEON_FLAGS = [
 ]
 # GCC otherwise keeps two copies of each integer sum, one for each vector type that the intrinsics cast it between.
 GCC_VNNI_FLAGS = ["-fno-tree-pre"]
+# The naive product takes half as long again when its inner loop straddles two cache lines.
+MATMUL_FLAGS = ["-falign-loops=32"]
 
 CHECKED = bool(os.environ.get("KESTREL_CHECKED"))  # bounds checks on, for debugging
 DIRECTIVES = {
@@ -101,6 +103,8 @@ class BuildExtensions(build_ext):
             return MSVC_FLAGS + msvc
         if module in INSTRUCTION_SETS and b"clang" in subprocess.check_output([*self.compiler.compiler, "--version"]):
             return GNU_FLAGS + gnu + CLANG_FLAGS
+        if module == "matmul":
+            return GNU_FLAGS + MATMUL_FLAGS
         return GNU_FLAGS + gnu + GCC_NEON_FLAGS * ("neon" in module) + GCC_VNNI_FLAGS * ("vnni" in module)
 
     def build_extension(self, ext: Extension) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -30,8 +30,12 @@ def imported(model_bytes: bytes) -> ks.Network:
         return ks.load(Path(folder, "model.onnx"))
 
 
+# Where a copy of the weights lands in the cache moves a time by up to a fifth, so one and two threads share a copy.
+_shared_network = lru_cache(maxsize=1)(network)
+
+
 def predict(model: Model, inputs: list[Array], threads: int) -> Call:
-    return Call("y = net.predict(x)", {"net": network(model)}, inputs, context=partial(_using, threads))
+    return Call("y = net.predict(x)", {"net": _shared_network(model)}, inputs, context=partial(_using, threads))
 
 
 def train(setup: Setup, examples: Examples, threads: int) -> Call:
