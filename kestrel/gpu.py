@@ -39,7 +39,7 @@ class GpuNetwork(Network):
         return self._predict_several(x, out)
 
     def _port_names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return tuple(self._model.graph.inputs), tuple(self._model.graph.outputs)
+        return self._executor.names
 
     def run(self, inputs: Mapping[str, Any], out: dict[str, Any] | None = None) -> dict[str, Any]:
         return self._executor.run(inputs, out)

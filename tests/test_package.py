@@ -19,7 +19,7 @@ SOURCES = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", "
 # Lowest first. A module imports only from its own layer and those before it.
 PYTHON_API = "any module that is not named"
 LAYERS = [
-    {"errors", "atomic"},
+    {"errors", "extras", "atomic"},
     {"kernels"},
     {"core"},
     {"graph"},

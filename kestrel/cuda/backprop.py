@@ -15,7 +15,6 @@ from kestrel.cuda.device import Arena, Launch
 from kestrel.cuda.feed import Feed, Order
 from kestrel.cuda.program import OptimizerState, Program, Weights, download, upload
 from kestrel.errors import divergence, too_many_rows
-from kestrel.graph import shapes
 from kestrel.graph.node import Array
 
 RUNNING = 2**31 - 1  # in `halt`, while no batch has diverged
@@ -39,7 +38,7 @@ class Scorer(Program):
 
     def _run(self, total: int) -> None:
         """On the `total` rows in the staging."""
-        batch, batched = self.code.rows, [shapes.batch_axis(port.shape) is not None for port in self.code.ports]
+        batch, batched = self.code.rows, self.code.batched
 
         def launches() -> Iterator[Launch]:
             for step, top in enumerate(range(0, total, batch)):

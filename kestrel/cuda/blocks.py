@@ -82,6 +82,9 @@ def block_of(group: Group, rows: int) -> Block:
     return _wide_block(group, count, group.width) if group.width else _narrow_block(group, count)
 
 
+def blocks_across(group: Group, block: Block) -> int:
+    return -(-group.width // block.cols) if group.width else 1
+
+
 def program_count(group: Group, block: Block, rows: int) -> int:
-    across = -(-group.width // block.cols) if group.width else 1
-    return -(-shapes.length(group.rows, rows) // block.rows) * across * group.works[0].parts
+    return -(-shapes.length(group.rows, rows) // block.rows) * blocks_across(group, block) * group.works[0].parts

@@ -20,7 +20,7 @@ from kestrel.graph.placement import align
 from kestrel.graph.plan import Plan, Roots
 from kestrel.graph.storage import Buffer, WeightLayout, row_major
 
-MOST_STEPS = 32  # in one replay; the host's share of each step is then under a microsecond
+MOST_STEPS = 32  # in one replay, which share the host's work of starting it
 STAGED_BYTES = 2**26  # of the mini-batches that are gathered for one replay
 REPLAY_WORK = 1e12  # multiply-adds in one replay, a few hundredths of a second, so that Ctrl-C is felt
 CHECKED_ROWS = 64
@@ -32,6 +32,7 @@ class Code:
     def __init__(self, plan: Plan, roots: Roots, tallies: Sequence[Tally], half: bool) -> None:
         self.plan, self.rows, self.half = plan, plan.rows, half
         self.ports = [*plan.inputs, *plan.outputs]
+        self.batched = [shapes.batch_axis(port.shape) is not None for port in self.ports]
         self.totals = Buffer("constants", 0, 0, "float64")
         ends = (0, plan.prepare_end, plan.forward_end, len(plan.steps))
         prepare, main, backward = (

@@ -48,8 +48,7 @@ class Executor(Program):
         """The outputs named in `on_host` are NumPy arrays whatever the inputs are."""
         super().__init__(code, weights, block)
         self._on_host, self._prepared_at = on_host, -1
-        self._names = [tuple(port.name for port in ports) for ports in (code.plan.inputs, code.plan.outputs)]
-        self._batched = [shapes.batch_axis(port.shape) is not None for port in code.ports]
+        self.names = tuple(port.name for port in code.plan.inputs), tuple(port.name for port in code.plan.outputs)
         self._known: dict[Hashable, Hashable] = {}  # for tensors that have passed the checks, the key of their replay
         self._results: dict[Hashable, tuple[torch.Size, torch.dtype]] = {}  # for such an input
         widest = max(shapes.size(port.shape) for port in code.ports)
@@ -73,7 +72,7 @@ class Executor(Program):
         return self._run([x], [out], ("x", "out"))[0]
 
     def run(self, inputs: Mapping[str, Any], out: dict[str, Any] | None) -> dict[str, Any]:
-        input_names, output_names = self._names
+        input_names, output_names = self.names
         check_names(inputs, input_names, "input", True)
         check_names({} if out is None else out, output_names, "output", False)
         labels = [*(f"input {name!r}" for name in input_names), *(f"out[{name!r}]" for name in output_names)]
@@ -147,7 +146,7 @@ class Executor(Program):
                 self._prepared_at = self.weights.writes
         ports, first_output = self.code.ports, len(self.code.plan.inputs)
         views = [_batch_first(data, port, count) for data, port in zip(arrays, ports, strict=True)]
-        count = abs(count) if any(self._batched) else 1
+        count = abs(count) if any(self.code.batched) else 1
         if count and all(map(_is_direct, views, ports)):
             key = self._launch(views, count)
             if as_given:
@@ -170,7 +169,9 @@ class Executor(Program):
                     _move(part, tensor[: math.prod(part.shape)].view(part.shape))
 
     def _tile(self, views: Sequence[Any], top: int, rows: int) -> list[Any]:
-        return [view[top : top + rows] if batched else view for view, batched in zip(views, self._batched, strict=True)]
+        return [
+            view[top : top + rows] if batched else view for view, batched in zip(views, self.code.batched, strict=True)
+        ]
 
     def _launch(self, tensors: Sequence[torch.Tensor], count: int) -> Hashable:
         """Any number of rows, if no tensor is the staging."""

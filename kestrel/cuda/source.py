@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kestrel.cuda.blocks import Block, program_count
+from kestrel.cuda.blocks import Block, blocks_across, program_count
 from kestrel.cuda.schedule import Group, chunks
 from kestrel.cuda.work import Access, Work
 from kestrel.graph import shapes
@@ -110,7 +110,7 @@ class _Body:
         self._names: dict[str, str] = {}
         self._indent = ""
         self._values: dict[Work, list[str]] = {}
-        across, parts = -(-group.width // block.cols) if group.width else 1, group.works[0].parts
+        across, parts = blocks_across(group, block), group.works[0].parts
         self.programs = f"({_runtime(group.rows)} + {block.rows - 1}) // {block.rows} * {across * parts}"
         self.part = f"(program // {across} % {parts})"
         top = f"program // {across * parts} * {block.rows}"

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kestrel.errors import FormatError
+from kestrel.extras import require
 from kestrel.graph.node import Array
-from kestrel.interop.extras import require
 from kestrel.network import Network
 
 if TYPE_CHECKING:

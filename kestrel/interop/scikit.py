@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from kestrel import functions, layers
+from kestrel.extras import require
 from kestrel.graph.model import Graph
 from kestrel.graph.node import Node
-from kestrel.interop.extras import require
 from kestrel.interop.simplify import two_classes
 from kestrel.model import Model
 from kestrel.network import Network

@@ -1,5 +1,5 @@
 """ONNX files. `reader` opens one, `importer` lowers it with the rules in `table`, and `exporter` writes one."""
 
-from kestrel.interop.extras import require
+from kestrel.extras import require
 
 require("onnx", "onnx")

@@ -1,5 +1,5 @@
 """Reads TFLite files, with the schema that LiteRT publishes."""
 
-from kestrel.interop.extras import require
+from kestrel.extras import require
 
 require("tflite", "ai_edge_litert")
