@@ -97,6 +97,7 @@ TARGETS = [
         figure=lambda row: 1e3 * (row.seconds[KESTREL] - row.seconds[BASELINE]),
         unit=" ms",
     ),
+    Target("Ctrl-C in training", "interrupt", {"most": 100}, figure=lambda row: 1e3 * row.seconds[KESTREL], unit=" ms"),
     Target("GPU, 64x4 on 2^20 rows, float32", "gpu", {"least": 2.5}, lambda row: row.name.endswith("1048576, float32")),
     Target("GPU, 64x4 on 2^20 rows, float16", "gpu", {"least": 5}, lambda row: row.name.endswith("1048576, float16")),
     Target("GPU, 64x4 and locomotion on 4,096 rows", "gpu", {"least": 2}, lambda row: row.size == 4096),

@@ -3,7 +3,6 @@
 import itertools
 import signal
 import sys
-import time
 import tracemalloc
 from collections import Counter
 
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 import kestrel as ks
+from kestrel import training
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(50, 4)).astype(np.float32)
@@ -325,28 +325,25 @@ def test_a_gradient_that_overflows_leaves_finite_weights(isa):
     assert all(np.isfinite(w).all() for w in net.get_weights())
 
 
-def interrupt(work, after=0.1):
-    """Run `work` until Ctrl-C. Returns the longest stretch of CPU time in which a signal went unheeded."""
-    times = []
+def interrupt(work, caller):
+    """Run `work`, which would not end by itself, until the native loop under `caller` has heeded some signals.
 
-    def handler(*_):
-        times.append(time.thread_time())
-        if times[-1] - times[0] > after:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+    How soon it heeds them is for tests/graph/test_bands.py and the benchmark.
+    """
+    heeded = itertools.count(1)
+
+    def handler(_, frame):
+        if frame.f_code is caller.__code__ and next(heeded) == 4:
             raise KeyboardInterrupt
 
-    threads, before = ks.threads(), signal.signal(signal.SIGALRM, handler)
-    ks.set_threads(1)
+    before = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
-        times.append(time.thread_time())
         with pytest.raises(KeyboardInterrupt):
             work()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-        ks.set_threads(threads)
-    return np.diff(times).max()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs interval timers")
@@ -360,19 +357,21 @@ def interrupt(work, after=0.1):
         (1500, 2000, {"batch_size": 2000, "gradient": "finite_difference"}),
     ],
 )
-def test_ctrl_c_stops_training_soon_and_leaves_a_usable_network(width, rows, options):
+def test_ctrl_c_stops_training_and_leaves_a_usable_network(width, rows, options):
     net = ks.Network([width, width, 1], "tanh", seed=0)
     x, y, before = np.broadcast_to(np.float32(0.01), (rows, width)), np.ones(rows), bits(net)
-    # At a rate of zero any change to the weights is a nudge that was not put back. The bound allows for a busy machine.
-    assert interrupt(lambda: fit(net, x, y, optimizer=ks.SGD(0.0), epochs=10**12, **options), 0.3) < 0.25
+    # At a rate of zero any change to the weights is a nudge that was not put back.
+    interrupt(lambda: fit(net, x, y, optimizer=ks.SGD(0.0), epochs=10**12, **options), training._run_epochs)
     assert bits(net) == before
     assert np.isfinite(fit(net, x[:4], y[:4], epochs=1).loss[0])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs interval timers")
-def test_ctrl_c_stops_evaluate():
-    net, rows = ks.Network([1, 1000, 1000, 1], seed=0), np.ones((2_000_000, 1), np.float32)
-    assert interrupt(lambda: net.evaluate(rows, rows)) < 0.25
+def test_ctrl_c_stops_evaluate_and_leaves_a_usable_network():
+    net, rows = ks.Network([1, 1000, 1000, 1], seed=0), np.broadcast_to(np.float32(1), (2_000_000, 1))
+    cost = net.evaluate(rows[:4], rows[:4]).loss
+    interrupt(lambda: net.evaluate(rows, rows), training.evaluate)
+    assert net.evaluate(rows[:4], rows[:4]).loss == cost
 
 
 def test_a_trainer_takes_one_row_a_short_batch_and_negative_weights():

@@ -7,6 +7,7 @@ from . import (
     gpu,
     inference,
     int8,
+    interrupt,
     jitter,
     layers,
     matmul,
@@ -37,6 +38,7 @@ SUITES = {
     "avx2": [Job("avx2-inference", inference.avx2, avx2=True), Job("avx2-training", training.avx2, avx2=True)],
     "strain": [Job("strain", strain.slowdowns, threads=2)],
     "jitter": [Job("jitter", jitter.percentiles)],
+    "interrupt": [Job("interrupt", interrupt.waits)],
     "startup": [Job("startup", startup.first_prediction)],
     "rest": [Job("rest", rest.operations)],
     "gpu": [

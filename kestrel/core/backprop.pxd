@@ -1,7 +1,8 @@
 from kestrel.core.feed cimport Feed, Order
 from kestrel.core.optimizer cimport OptimizerState
 from kestrel.core.program cimport Machine
-from kestrel.core.score cimport Scorer, Totals, Turn
+from kestrel.core.score cimport Scorer, Totals
+from kestrel.core.turn cimport Turn
 
 
 cdef struct Nudged:  # a parameter whose gradient comes from finite differences

@@ -72,7 +72,7 @@ cdef class Stepper(Scorer):
         cdef Py_ssize_t first = epoch.rows
         self.ready(&machine, feed, min(feed.count - first, self.code.rows))
         self.state.prepare(&machine, <double>first / feed.count)
-        feed.gather(&machine, order, first)
+        feed.gather(&machine, order, first, turn)
         self.forward(&machine, epoch, turn)
         if not isfinite(epoch.summed + epoch.averaged):
             self.diverge(first // self.code.rows, cost_of(epoch))
@@ -97,7 +97,7 @@ cdef class Stepper(Scorer):
         with nogil:
             turn.begin()
             try:
-                feed.gather(&machine, NULL, 0)
+                feed.gather(&machine, NULL, 0, turn)
                 self.forward(&machine, &totals, turn)
                 self.backward(&machine, turn)
             finally:
@@ -143,7 +143,6 @@ cdef class Trainer:
         return True
 
     def __call__(self, x, y, sample_weight=None):
-        cdef Machine machine
         cdef Totals totals = no_totals()
         if not self.busy.try_acquire():
             with nogil:
@@ -154,8 +153,7 @@ cdef class Trainer:
             self.feed.bind(self.arrays)
             if self.feed.count > self.stepper.code.rows:
                 raise too_many_rows(self.feed.count, self.stepper.code.rows)
-            self.stepper.ready(&machine, self.feed, 0)
-            self.feed.check(&machine, 0, self.feed.count)
+            self.stepper.check(self.feed)
             with nogil:
                 self.turn.begin()
                 try:

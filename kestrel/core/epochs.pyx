@@ -8,7 +8,8 @@ from kestrel.core.arena cimport Piece
 from kestrel.core.backprop cimport Stepper
 from kestrel.core.feed cimport Feed, Order, shuffled
 from kestrel.core.optimizer cimport Counters
-from kestrel.core.score cimport Scorer, Totals, Turn, cost_of, no_totals
+from kestrel.core.score cimport Scorer, Totals, cost_of, no_totals
+from kestrel.core.turn cimport Turn
 
 
 @cython.final

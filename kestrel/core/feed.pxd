@@ -3,6 +3,7 @@ from libc.stdint cimport uint64_t
 
 from kestrel.core.arrays cimport Rows
 from kestrel.core.program cimport Code, Machine
+from kestrel.core.turn cimport Turn
 
 
 # The values that an array may hold. All are finite.
@@ -42,4 +43,4 @@ cdef class Feed:
 
     cdef int bind(self, list arrays) except -1
     cdef int check(self, Machine *machine, Py_ssize_t first, Py_ssize_t end) except -1
-    cdef void gather(self, Machine *machine, const Order *order, Py_ssize_t first) noexcept nogil
+    cdef int gather(self, Machine *machine, const Order *order, Py_ssize_t first, Turn turn) except -1 nogil

@@ -9,7 +9,7 @@ from libc.string cimport memset
 from kestrel.core.arrays cimport as_numbers, read_rows
 from kestrel.core.forward cimport ANY, SINGLE, bind_input
 from kestrel.core.matmul cimport LONG_WORK
-from kestrel.core.program cimport PORTS, Port, mix
+from kestrel.core.program cimport ELEMENT_WORK, PORTS, Port, mix
 from kestrel.kernels.table cimport Kernels
 
 import numpy as np
@@ -20,7 +20,7 @@ cdef double SUM_TOLERANCE = 5e-3  # of a row of probabilities; passes half preci
 
 
 cdef enum:
-    CHUNK = 64  # rows whose places in the shuffle are worked out together
+    CHUNK = 64  # rows that are gathered together, with no pause
 
 
 cdef Order shuffled(uint64_t key, Py_ssize_t count) noexcept nogil:
@@ -179,7 +179,7 @@ cdef class Feed:
         for i in range(len(self.names)):
             column, buffer = &self.columns[i], <float *>machine.bases[<int>PORTS + i]
             stop = min(end, column.rows.count)
-            if (stop - first) * column.rows.width * 8 < LONG_WORK:
+            if (stop - first) * column.rows.width * <int>ELEMENT_WORK < LONG_WORK:
                 fault = scan(machine.kernels, column, &self.code.ports[i], buffer, self.code.rows, first, stop)
             else:
                 with nogil:
@@ -188,30 +188,37 @@ cdef class Feed:
                 raise ValueError(fault_message(self.names[i], self.arrays[i], column, &self.code.ports[i], fault))
         return 0
 
-    cdef void gather(self, Machine *machine, const Order *order, Py_ssize_t first) noexcept nogil:
+    cdef int gather(self, Machine *machine, const Order *order, Py_ssize_t first, Turn turn) except -1 nogil:
         """Fill the inputs of a newly started machine from position `first` of an order, or of the data if NULL."""
         cdef Py_ssize_t chosen[CHUNK]
-        cdef Py_ssize_t i, done, row, count, shuffled_rows = machine.rows if order != NULL else 0
+        cdef Py_ssize_t i, done, row, count, width
         cdef Column *column
-        for done from 0 <= done < shuffled_rows by CHUNK:
-            count = min(machine.rows - done, CHUNK)
-            for row in range(count):
+        cdef float *out
+        for done from 0 <= done < machine.rows by CHUNK:
+            count, width = min(machine.rows - done, CHUNK), 0
+            for row in range(count if order != NULL else 0):
                 chosen[row] = row_at(order, first + done + row)
             for i in range(self.code.inputs):
                 column = &self.columns[i]
-                if self.code.ports[i].batch_axis >= 0:
-                    gather_rows(machine.kernels, &column.rows, chosen, count,
-                                <float *>machine.bases[<int>PORTS + i] + done * column.rows.width)
-        for i in range(self.code.inputs):
-            column = &self.columns[i]
-            count = min(machine.rows, column.rows.count)
-            if order == NULL or self.code.ports[i].batch_axis < 0:
-                if column.rows.direct and not column.classes:
-                    machine.bases[<int>PORTS + i] = column.rows.data + first * column.rows.stride
+                if order == NULL or self.code.ports[i].batch_axis < 0:
+                    if column.rows.direct and not column.classes:
+                        machine.bases[<int>PORTS + i] = column.rows.data + first * column.rows.stride
+                        continue
+                out = <float *>machine.bases[<int>PORTS + i]
+                if self.code.ports[i].batch_axis < 0:
+                    if done == 0:
+                        read_rows(machine.kernels, &column.rows, first, 1, out)
+                    continue
+                out += done * self.code.ports[i].width
+                width += self.code.ports[i].width
+                if order == NULL:
+                    read_rows(machine.kernels, &column.rows, first + done, count, out)
                 else:
-                    read_rows(machine.kernels, &column.rows, first, count, <float *>machine.bases[<int>PORTS + i])
-            if column.classes:
-                expand_labels(<float *>machine.bases[<int>PORTS + i], count * column.rows.width, column.classes)
+                    gather_rows(machine.kernels, &column.rows, chosen, count, out)
+                if column.classes:
+                    expand_labels(out, count * column.rows.width, column.classes)
+            turn.spend(count * width * <double>ELEMENT_WORK)
+        return 0
 
 
 cdef inline void gather_rows(const Kernels *kernels, const Rows *rows, const Py_ssize_t *chosen, Py_ssize_t count,

@@ -230,7 +230,7 @@ def matmul(a, b, out=None, bint transpose_a=False, bint transpose_b=False, metho
     if b_shape[0] != p.k:
         raise ValueError(f"cannot multiply ({p.m}, {p.k}) by ({b_shape[0]}, {p.n}), transposes applied: "
                          "the columns of a must match the rows of b")
-    p.a_rows = NULL
+    p.a_rows, p.adds = NULL, False
     p.layout, p.bias, p.relu, p.sparse, p.stage_count, p.update = STRIDED, NULL, False, False, 0, NULL
 
     cdef cnp.npy_intp[2] shape = [p.m, p.n]

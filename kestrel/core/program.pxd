@@ -29,10 +29,22 @@ cpdef enum Base:
     PORTS
 
 
+# What an instruction can be cut along.
+cpdef enum Dimension:
+    M
+    N
+    K
+    LOOPS  # loop i is LOOPS + i
+
+
 cpdef enum:
     MAX_PORTS = 128
     TABLES = 4 + MAX_STAGES  # out, x, y, the bias and one operand for each stage come before x's two offset tables
     OPERANDS = TABLES + 2
+
+
+cdef enum:
+    ELEMENT_WORK = 8  # an elementwise step takes about as long as this many multiply-adds
 
 
 cdef struct Operand:
@@ -47,6 +59,11 @@ cdef struct Loop:
     Py_ssize_t steps[OPERANDS]  # bytes
 
 
+cdef struct Cut:
+    int axis  # a Dimension
+    Py_ssize_t length  # of each piece, or 0 for no cut
+
+
 cdef struct Instruction:
     Kind kind
     int code  # a Function, a Reduction, a Layout or the like; a stream of noise; or whether a matrix is updated
@@ -56,9 +73,12 @@ cdef struct Instruction:
     double row_work  # for each row of the batch, if threads may take some rows each; otherwise 0
     Py_ssize_t fixed[3]  # m, n and k are each fixed + per_row * rows
     Py_ssize_t per_row[3]
+    Py_ssize_t origin  # where a piece begins in a product's k, or in a stream of noise
     Operand operands[OPERANDS]
     double work  # in multiply-adds, at the planned rows
     Loop loops[MAX_RANK]  # around the kernel, for values of more than two axes
+    Cut shares  # into the rows of the batch, if row_work is not 0
+    Cut bands[2]  # the outer first
 
 
 cdef struct Port:  # an input or output, with the batch first in its buffer
@@ -145,7 +165,8 @@ cdef class Program:
         self.lock.release()
 
 
-cdef void keep_rows(Instruction *ins, Py_ssize_t first, Py_ssize_t count) noexcept nogil
+cdef Py_ssize_t length_of(const Instruction *ins, int axis, const Machine *machine) noexcept nogil
+cdef void narrow(Instruction *ins, int axis, Py_ssize_t first, Py_ssize_t end, const Machine *machine) noexcept nogil
 cdef void execute(const Instruction *first, const Instruction *end, const Machine *machine) noexcept nogil
 
 

@@ -30,6 +30,12 @@ class Base(IntEnum):
     SCRATCH = 3
     PORTS = 4
 
+class Dimension(IntEnum):
+    M = 0
+    N = 1
+    K = 2
+    LOOPS = 3
+
 @final
 class Code:
     def __new__(cls, encoded: object) -> Code: ...

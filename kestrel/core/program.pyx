@@ -17,7 +17,6 @@ import numpy as np
 
 
 cdef enum:
-    ELEMENT_WORK = 8  # an elementwise step takes about as long as this many multiply-adds
     INSTRUCTION_WORK = 2000  # and an empty instruction as this many
     SHARED_WORK = 1 << 20  # less than a product needs, since such steps lie between products that keep workers awake
 
@@ -43,7 +42,7 @@ cdef inline void fill_product(Product *p, const Instruction *ins, const Machine 
     p.m, p.n, p.k = extent(ins, 0, machine), extent(ins, 1, machine), extent(ins, 2, machine)
     p.c, p.a, p.b = locate(ins, 0, machine, shifts), locate(ins, 1, machine, shifts), locate(ins, 2, machine, shifts)
     p.bias = locate(ins, 3, machine, shifts).data
-    p.a_rows = NULL
+    p.a_rows, p.adds = NULL, ins.origin != 0
     if ins.indirect:
         p.a_rows, p.a_cols = table(ins, 0, machine), table(ins, 1, machine)
     p.layout, p.relu, p.stage_count, p.update = <Layout>ins.code, ins.relu, ins.stage_count, NULL
@@ -111,7 +110,7 @@ cdef inline void dispatch(const Instruction *ins, const Machine *machine, const 
         fill_product(&product, ins, machine, shifts)
         kernels.window(<Window>ins.code, &product)
     elif ins.kind == NOISE:
-        kernels.noise(out.data, n, mix(machine.noise_key + ins.code))
+        kernels.noise(out.data, ins.origin, n, mix(machine.noise_key + ins.code))
     else:
         out.data[0] = machine.rows
 
@@ -137,15 +136,38 @@ cdef inline void run(const Instruction *ins, const Machine *machine) noexcept no
         dispatch(ins, machine, NULL)
 
 
-cdef void keep_rows(Instruction *ins, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
-    """Narrow a float instruction to some of the m rows of its result."""
-    cdef int slot
-    cdef bint scatters = ins.kind == WINDOW and ins.code == MAX_POOL_GRADIENT  # its table places the results
-    cdef int shared = 0 if scatters else 2 if ins.kind in (PRODUCT, WINDOW) else -1  # the operand with no such rows
-    ins.fixed[0], ins.per_row[0] = count, 0
-    for slot in range(OPERANDS):
-        if slot != shared:
-            ins.operands[slot].offset += first * ins.operands[slot].row * <Py_ssize_t>sizeof(float)
+cdef Py_ssize_t length_of(const Instruction *ins, int axis, const Machine *machine) noexcept nogil:
+    if axis < LOOPS:
+        return extent(ins, axis, machine)
+    return ins.loops[axis - LOOPS].count * (machine.rows if ins.loops[axis - LOOPS].batched else 1)
+
+
+cdef void narrow(Instruction *ins, int axis, Py_ssize_t first, Py_ssize_t end, const Machine *machine) noexcept nogil:
+    """Keep a stretch of one axis of a float instruction. The pieces of a product's k must run in order."""
+    cdef Py_ssize_t step = first * <Py_ssize_t>sizeof(float)
+    cdef int slot, still = -1  # the operand that has no such axis
+    if axis >= LOOPS:
+        for slot in range(OPERANDS):
+            ins.operands[slot].offset += first * ins.loops[axis - LOOPS].steps[slot]
+        ins.loops[axis - LOOPS].count, ins.loops[axis - LOOPS].batched = end - first, False
+        return
+    if axis == K:
+        ins.operands[1].offset += step * ins.operands[1].col
+        ins.operands[2].offset += step * ins.operands[2].row
+        ins.operands[<int>TABLES + 1].offset += step
+        if end < extent(ins, K, machine):
+            ins.relu, ins.stage_count = False, 0
+    else:
+        if ins.kind == WINDOW and ins.code == MAX_POOL_GRADIENT:
+            still = 0  # its table places the results
+        elif ins.kind == PRODUCT or ins.kind == WINDOW:
+            still = 2 if axis == M else 1
+        for slot in range(OPERANDS):
+            if slot != still:
+                ins.operands[slot].offset += step * (ins.operands[slot].row if axis == M else ins.operands[slot].col)
+    if axis == K or ins.kind == NOISE:
+        ins.origin += first
+    ins.fixed[axis], ins.per_row[axis] = end - first, 0
 
 
 cdef struct Sharing:
@@ -154,23 +176,13 @@ cdef struct Sharing:
 
 
 cdef void share_task(void *job, Py_ssize_t task, int thread) noexcept nogil:
-    """Some rows of the batch, which is in the first loop, in m or in n."""
+    """Some rows of the batch."""
     cdef const Machine *machine = (<Sharing *>job).machine
     cdef Instruction part = (<Sharing *>job).instruction[0]
-    cdef Py_ssize_t first = machine.rows * task // machine.threads
-    cdef Py_ssize_t count = machine.rows * (task + 1) // machine.threads - first
-    cdef int slot
-    if part.per_row[0]:
-        keep_rows(&part, first * part.per_row[0], count * part.per_row[0])
-    elif part.per_row[1]:
-        for slot in range(OPERANDS):
-            part.operands[slot].offset += first * part.per_row[1] * part.operands[slot].col * <Py_ssize_t>sizeof(float)
-        part.fixed[1], part.per_row[1] = count * part.per_row[1], 0
-    else:
-        for slot in range(OPERANDS):
-            part.operands[slot].offset += first * part.loops[0].count * part.loops[0].steps[slot]
-        part.loops[0].count, part.loops[0].batched = count * part.loops[0].count, False
-    if count:
+    cdef Py_ssize_t rows = length_of(&part, part.shares.axis, machine) // part.shares.length
+    cdef Py_ssize_t first = rows * task // machine.threads, end = rows * (task + 1) // machine.threads
+    if first < end:
+        narrow(&part, part.shares.axis, first * part.shares.length, end * part.shares.length, machine)
         run(&part, machine)
 
 
@@ -207,8 +219,11 @@ cdef int fill_instruction(Instruction *ins, object source, Py_ssize_t rows) exce
             ins.loops[i].steps[j] = step
     ins.work = repeats * extents[0] * extents[1] * extents[2] * (ELEMENT_WORK if ins.kind == WINDOW else 1)
     ins.work += INSTRUCTION_WORK
-    if ins.kind in (MAP, COPY, WINDOW) and (ins.per_row[0] or ins.per_row[1] or ins.loops[0].batched):
-        ins.row_work = ins.work / rows
+    shares = source.shares()
+    if shares:
+        ins.shares, ins.row_work = Cut(shares.axis, shares.length), ins.work / rows
+    for i, (axis, length) in enumerate(source.bands(rows)):
+        ins.bands[i] = Cut(axis, length)
     return 0
 
 

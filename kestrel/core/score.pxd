@@ -1,9 +1,6 @@
-cimport cython
-from libc.stdint cimport uint64_t
-
 from kestrel.core.feed cimport Feed
-from kestrel.core.locks cimport Lock
-from kestrel.core.program cimport Instruction, Machine, Program
+from kestrel.core.program cimport Machine, Program
+from kestrel.core.turn cimport Turn
 
 
 # How a buffer that the forward part leaves counts towards the totals.
@@ -32,29 +29,12 @@ cdef inline double cost_of(const Totals *totals) noexcept nogil:
     return totals.summed + totals.averaged / totals.rows
 
 
-@cython.final
-cdef class Turn:
-    cdef Lock lock
-    cdef object tick  # called at each pause, or None
-    cdef bint holding
-    cdef uint64_t caller_mode
-    cdef double work, pause_at
-    cdef float *nudged  # a weight that holds a trial value, or NULL
-    cdef float kept  # its own value, which it has whenever the lock is let go
-
-    cdef void begin(self) noexcept nogil
-    cdef void end(self) noexcept nogil
-    cdef void put_back(self) noexcept nogil
-    cdef int pause(self) except -1 nogil
-    cdef int spend(self, double work) except -1 nogil
-    cdef int attend(self) except -1 with gil
-
-
 cdef class Scorer(Program):
     cdef Term *terms
     cdef int term_count
     cdef readonly bint counts_hits
 
+    cpdef check(self, Feed feed)
     cdef int ready(self, Machine *machine, Feed feed, Py_ssize_t rows) except -1 nogil
     cdef int walk(self, int first, int end, const Machine *machine, Turn turn) except -1 nogil
     cdef int forward(self, const Machine *machine, Totals *totals, Turn turn) except -1 nogil

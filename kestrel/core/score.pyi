@@ -1,6 +1,5 @@
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import final
 
 from typing_extensions import disjoint_base
 
@@ -12,10 +11,6 @@ class Tally(IntEnum):
     SUMMED = 0
     AVERAGED = 1
     HITS = 2
-
-@final
-class Turn:
-    def __new__(cls, program: Program) -> Turn: ...
 
 @disjoint_base
 class Scorer(Program):

@@ -5,30 +5,19 @@ from typing import NamedTuple
 
 from kestrel.core.program import TABLES, Base, Kind
 from kestrel.graph import shapes
+from kestrel.graph.instruction import Extent, Instruction
 from kestrel.graph.lowering import Step
 from kestrel.graph.plan import Plan, Port
 from kestrel.graph.shapes import Batch, Dim
 from kestrel.graph.storage import View
 from kestrel.kernels.table import Function, IntegerFunction, Layout, Reduction, Window
 
-Extent = tuple[int, bool]  # a count, and whether it is multiplied by the rows
 BASES = {"weights": Base.WEIGHTS, "constants": Base.CONSTANTS, "scratch": Base.SCRATCH}
 
 
 class Axis(NamedTuple):
     dim: Dim
     strides: tuple[int, ...]  # one for each operand
-
-
-class Instruction(NamedTuple):
-    kind: int
-    code: int
-    extents: list[Extent]
-    operands: list[tuple[int, int, int, int]]  # base, offset in bytes, row stride, column stride
-    loops: list[tuple[Extent, list[int]]]  # with each operand's step in bytes
-    stages: Sequence[int] = ()
-    relu: bool = False
-    may_skip_zeros: bool = False
 
 
 class EncodedPort(NamedTuple):

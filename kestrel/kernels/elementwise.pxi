@@ -164,10 +164,10 @@ cdef void map_block(Function function, Py_ssize_t rows, Py_ssize_t cols,
         map_with(SIGMOID_GRADIENT, rows, cols, out, x, y)
 
 
-cdef void noise(float *out, Py_ssize_t count, uint64_t key) noexcept nogil:
+cdef void noise(float *out, Py_ssize_t origin, Py_ssize_t count, uint64_t key) noexcept nogil:
     """Uniform numbers in (0, 1): a hash of the key and the position, so the same on every instruction set."""
     cdef Py_ssize_t i
-    cdef uint32_t bits, first = <uint32_t>key, second = <uint32_t>(key >> 32)
+    cdef uint32_t bits, first = <uint32_t>(key + origin), second = <uint32_t>(key >> 32)
     for i in range(count):
         bits = (<uint32_t>i + first) * <uint32_t>0x9E3779B1U
         bits = (bits ^ (bits >> 16) ^ second) * <uint32_t>0x85EBCA6BU

@@ -215,7 +215,7 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
                 elif packs_a(p):
                     s.a = pack_a(p, &a, s.m, s.k, packed_a)
                 s.c = c = corner(&p.c, top, left) if p.update == NULL else strided(gradient, round_up(n, LANES), 1)
-                s.start = c if front else bias_from(p, left)
+                s.start = c if front or p.adds else bias_from(p, left)
                 multiply(&s, &b, n - odd, p.m, p.sparse)
                 if odd:
                     s.b, s.b_row = transposed, round_up(s.k, LINE)
@@ -236,7 +236,8 @@ cdef void dot_product(const Product *p, const Region *part, Py_ssize_t span) noe
         s.k, s.a = min(p.k - front, span), corner(&p.a, part.top, front)
         s.b_row = panel_width(front, p.k, PANEL, LANES) if p.layout == TRANSPOSED_PANELS else p.b.col
         s.b = p.b.data + front * p.n + part.left * s.b_row
-        s.start, s.relu = s.c if front else bias_from(p, part.left), p.relu and front + s.k == p.k
+        s.start = s.c if front or p.adds else bias_from(p, part.left)
+        s.relu = p.relu and front + s.k == p.k
         dot_strip(&s, part.right - part.left)
     run_stages(p, part, &s.c)
 

@@ -125,6 +125,7 @@ cdef struct Product:  # c = stages(relu(a b + bias)), or a step of `update` with
     const int32_t *a_cols
     Layout layout
     const float *bias  # or NULL
+    bint adds  # start from c, and not from the bias
     bint relu
     bint sparse  # skip the zeros of a; b must be finite
     int stage_count
@@ -155,7 +156,7 @@ cdef struct Kernels:
     void (*reduce)(Reduction reduction, Py_ssize_t rows, Py_ssize_t cols,
                    const Strided *out, const Strided *x) noexcept nogil
     void (*update)(const Update *u, const Region *part, const Strided *gradient) noexcept nogil
-    void (*noise)(float *out, Py_ssize_t count, uint64_t key) noexcept nogil
+    void (*noise)(float *out, Py_ssize_t origin, Py_ssize_t count, uint64_t key) noexcept nogil
     double (*total)(const float *x, Py_ssize_t count) noexcept nogil
     bint (*finite)(const float *x, Py_ssize_t count) noexcept nogil
     void (*convert)(float *out, const char *x, Py_ssize_t count, Py_ssize_t step, char kind, int size) noexcept nogil

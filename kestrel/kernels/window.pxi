@@ -12,6 +12,9 @@ cdef inline void window_tile(Window window, int height, const Product *p, Py_ssi
         weight = load_lanes(p.bias + left, lanes)
     for i in range(height):
         results[i], starts[i] = weight, p.a.data + p.a_rows[top + i] + left
+    if window == DEPTHWISE and p.adds:
+        for i in range(height):
+            results[i] = load_lanes(p.c.data + (top + i) * p.c.row + left, lanes)
     for k in range(p.k):
         if window == DEPTHWISE:
             weight = load_lanes(p.b.data + k * p.b.row + left, lanes)
