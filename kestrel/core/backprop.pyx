@@ -64,7 +64,8 @@ cdef class Stepper(Scorer):
     cdef int backward(self, const Machine *machine, Turn turn) except -1 nogil:
         if self.nudged_count:
             self.differences(machine, turn)
-        return self.walk(self.code.forward_end, self.code.backward_end, machine, turn)
+        return turn.walk(self.code.instructions + self.code.forward_end,
+                         self.code.instructions + self.code.backward_end, machine)
 
     cdef int step(self, Feed feed, const Order *order, Totals *epoch, Turn turn) except -1 nogil:
         """Train on the mini-batch that follows the rows already in `epoch`, and add its cost there."""

@@ -217,7 +217,8 @@ cdef class Feed:
                     gather_rows(machine.kernels, &column.rows, chosen, count, out)
                 if column.classes:
                     expand_labels(out, count * column.rows.width, column.classes)
-            turn.spend(count * width * <double>ELEMENT_WORK)
+            if count == CHUNK:
+                turn.spend(count * width * <double>ELEMENT_WORK)
         return 0
 
 

@@ -36,6 +36,5 @@ cdef class Scorer(Program):
 
     cpdef check(self, Feed feed)
     cdef int ready(self, Machine *machine, Feed feed, Py_ssize_t rows) except -1 nogil
-    cdef int walk(self, int first, int end, const Machine *machine, Turn turn) except -1 nogil
     cdef int forward(self, const Machine *machine, Totals *totals, Turn turn) except -1 nogil
     cdef int score(self, Feed feed, Totals *totals, Turn turn) except -1 nogil

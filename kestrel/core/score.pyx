@@ -45,19 +45,12 @@ cdef class Scorer(Program):
         machine.rows, machine.noise_key = rows, 0
         return 0
 
-    cdef int walk(self, int first, int end, const Machine *machine, Turn turn) except -1 nogil:
-        """Run instructions that change no weight."""
-        cdef int i
-        for i in range(first, end):
-            turn.run(&self.code.instructions[i], machine, 0)
-        return 0
-
     cdef int forward(self, const Machine *machine, Totals *totals, Turn turn) except -1 nogil:
         """Run the forward part and add its costs to `totals`."""
         cdef const Term *term
         cdef double total
         cdef int i
-        self.walk(0, self.code.forward_end, machine, turn)
+        turn.walk(self.code.instructions, self.code.instructions + self.code.forward_end, machine)
         for i in range(self.term_count):
             term = &self.terms[i]
             total = machine.kernels.total(<float *>(machine.bases[<int>SCRATCH] + term.offset),

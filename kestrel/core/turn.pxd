@@ -21,4 +21,5 @@ cdef class Turn:
     cdef int pause(self) except -1 nogil
     cdef int spend(self, double work) except -1 nogil
     cdef int attend(self) except -1 with gil
-    cdef int run(self, const Instruction *ins, const Machine *machine, int cuts_made) except -1 nogil
+    cdef int walk(self, const Instruction *ins, const Instruction *end, const Machine *machine) except -1 nogil
+    cdef int walk_bands(self, const Instruction *ins, const Machine *machine) except -1 nogil

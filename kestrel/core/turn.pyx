@@ -3,7 +3,7 @@
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 
-from kestrel.core.program cimport Program, execute, length_of, narrow
+from kestrel.core.program cimport Cut, Program, execute, length_of, narrow
 from kestrel.kernels.system cimport clock_seconds, enter_float_mode, leave_float_mode
 
 cdef double PAUSE_SECONDS = 0.025  # Ctrl-C is felt well within 0.1 s, and waiting for the GIL stays a small cost
@@ -60,16 +60,24 @@ cdef class Turn:
                 self.pause()
         return 0
 
-    cdef int run(self, const Instruction *ins, const Machine *machine, int cuts_made) except -1 nogil:
-        """Run an instruction that changes no weight, a band at a time if it is long."""
-        if cuts_made == 2 or not ins.bands[cuts_made].length:
-            execute(ins, ins + 1, machine)
-            return self.spend(ins.work)
+    cdef int walk(self, const Instruction *ins, const Instruction *end, const Machine *machine) except -1 nogil:
+        """Run instructions that change no weight."""
+        while ins != end:
+            if ins.bands[0].length:
+                self.walk_bands(ins, machine)
+            else:
+                execute(ins, ins + 1, machine)
+                self.spend(ins.work)
+            ins += 1
+        return 0
+
+    cdef int walk_bands(self, const Instruction *ins, const Machine *machine) except -1 nogil:
         cdef Instruction band
-        cdef int axis = ins.bands[cuts_made].axis
-        cdef Py_ssize_t first, length = ins.bands[cuts_made].length, whole = length_of(ins, axis, machine)
-        for first from 0 <= first < whole by length:
+        cdef Cut cut = ins.bands[0]
+        cdef Py_ssize_t first, whole = length_of(ins, cut.axis, machine)
+        for first from 0 <= first < whole by cut.length:
             band = ins[0]
-            narrow(&band, axis, first, min(first + length, whole), machine)
-            self.run(&band, machine, cuts_made + 1)
+            band.bands[0], band.bands[1].length = ins.bands[1], 0
+            narrow(&band, cut.axis, first, min(first + cut.length, whole), machine)
+            self.walk(&band, &band + 1, machine)
         return 0
