@@ -23,6 +23,7 @@ cdef enum:
     BLOCK = 64  # three 64 x 64 blocks of floats fit in a first-level cache
     TASK_ROWS = 24  # a multiple of every tile's height
     FLIPPED_ROWS = 512  # of a product that is computed as its transpose, at a time; any more would be packed
+    FLIPPED_SIZE = 1 << 15  # elements, so that the transpose stays in cache
 
 
 cdef enum Method:
@@ -148,8 +149,12 @@ cdef inline Piece swap_spare(Piece piece):
 
 
 cdef inline bint better_flipped(const Product *p) noexcept nogil:
-    """A few columns fill little of a vector, and with a transposed `a` the dot kernel cannot take them instead."""
-    return p.a.row == 1 and p.a.col != 1 and 4 * p.n <= 3 * active_kernels().lanes and p.m >= 32 and p.k >= 16
+    """With a transposed `a`, if a few columns would fill little of a vector, or c is less to transpose than `b`."""
+    if p.a.row != 1 or p.a.col == 1 or p.k < 16:
+        return False
+    if p.b.col != 1 and p.b.row == 1 and 2 * p.m <= p.k and p.m >= 8 and p.m * p.n <= FLIPPED_SIZE:
+        return True
+    return 4 * p.n <= 3 * active_kernels().lanes and (p.m >= 32 or (p.m >= 2 * p.n and p.k >= 64))
 
 
 cdef inline Product flipped(const Product *p, Py_ssize_t top, Py_ssize_t m, float *c) noexcept nogil:

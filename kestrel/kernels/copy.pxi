@@ -44,6 +44,15 @@ cdef inline void copy_row(float *out, const float *x, Py_ssize_t count) noexcept
         vstore_part(out + whole, vload_part(x + whole, count - whole), count - whole)
 
 
+cdef inline void unzip(int count, const Strided *out, const float *x, Py_ssize_t length) noexcept nogil:
+    """Deal x out to `count` rows. With a literal count, the compiler turns this into shuffles."""
+    cdef Py_ssize_t j
+    cdef int i
+    for j in range(length):
+        for i in range(count):
+            out.data[i * out.row + j] = x[j * count + i]
+
+
 cdef void copy_block(Py_ssize_t rows, Py_ssize_t cols, const Strided *out, const Strided *x) noexcept nogil:
     """Copy four-byte elements, bit for bit, between any strides."""
     cdef Strided to = out[0], source = x[0]
@@ -55,6 +64,13 @@ cdef void copy_block(Py_ssize_t rows, Py_ssize_t cols, const Strided *out, const
         for i in range(rows):
             for j from 0 <= j < cols by LANES:
                 vstore_part(to.data + i * to.row + j, vsplat(source.data[i * source.row]), min(cols - j, LANES))
+    elif to.col == 1 and source.row == 1 and source.col == rows and 2 <= rows <= 4 and cols >= 2 * LANES:
+        if rows == 2:
+            unzip(2, &to, source.data, cols)
+        elif rows == 3:
+            unzip(3, &to, source.data, cols)
+        else:
+            unzip(4, &to, source.data, cols)
     elif to.col == 1 and source.row == 1 and rows > 2 and cols > 2:
         for j from 0 <= j < cols by LANES:
             for i from 0 <= i < rows by LANES:

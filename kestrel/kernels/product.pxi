@@ -11,6 +11,8 @@ cdef enum:
     DOT_LENGTH = 12  # for each row of A, the k at which adding up lanes costs what transposing B would
     DOT_OVERHEAD = 4 * LANES  # of finishing one dot product, in multiply-adds
     TRANSPOSE_COST = 10 * LANES  # for each k, in multiply-adds
+    UNZIP_COST = LANES  # the same for each column, if there are up to four and nothing lies between the rows
+    SPLIT_DEPTH = 32  # rows of B that can be packed in the time that starting another pass takes
     SAMPLED_LINES = 6
     SAMPLED_LENGTH = 1024
 
@@ -94,13 +96,13 @@ cdef inline Strided pack_a(const Product *p, const Strided *a, Py_ssize_t m, Py_
     return strided(packed, 1, m)
 
 
-cdef inline Panels in_place(const Product *p, Py_ssize_t top, Py_ssize_t k, Py_ssize_t left, Py_ssize_t n,
+cdef inline Panels in_place(const Product *p, Py_ssize_t top, Py_ssize_t k, Py_ssize_t left, Py_ssize_t n, bint roomy,
                             float *packed) noexcept nogil:
-    """A row-major B as it lies. Only a last panel that ends within a vector is packed, so that nothing is overread."""
+    """A row-major B as it lies. Only a last panel whose vectors could overrun B is packed."""
     cdef Py_ssize_t whole = n - <size_t>n % PANEL
     cdef const float *full = corner(&p.b, top, left).data
     cdef Panels b
-    if <size_t>n % LANES:
+    if <size_t>n % LANES and not roomy:
         b = pack_b(p, top, k, left + whole, n - whole, packed)
     else:
         b.tail, b.tail_row = full + whole, p.b.row
@@ -176,14 +178,29 @@ cdef inline int odd_columns(const Product *p) noexcept nogil:
     """The last columns, if they fill so little of a vector that dot products are quicker, transposing included."""
     cdef int odd = <size_t>p.n % LANES
     cdef Py_ssize_t saved = p.k * (LANES - round_up(odd, DOT_COLS)) - DOT_OVERHEAD * round_up(odd, DOT_COLS)
-    return odd if p.a.col == 1 and not p.sparse and p.m * saved > TRANSPOSE_COST * p.k else 0
+    if p.a.col != 1 or p.sparse:
+        return 0
+    if p.layout == STRIDED and p.b.col == 1 and p.b.row == p.n <= 4:  # cheap to transpose, and a short tile only waits
+        return odd if max(p.m, <Py_ssize_t>TALLEST) * saved > UNZIP_COST * p.n * p.k else 0
+    return odd if p.m * saved > TRANSPOSE_COST * p.k else 0
+
+
+cdef inline Py_ssize_t roomy_rows(const Product *p) noexcept nogil:
+    """The first rows of a row-major B, whose last vectors end before B does, and so can be read whole where they lie.
+
+    It is 0 unless that saves more packing than a second pass over C, for the other rows, would cost.
+    """
+    if (p.layout != STRIDED or p.update != NULL or p.k < SPLIT_DEPTH + p.m * (p.n // PANEL + 1) or p.b.row < p.n
+            or <size_t>p.n % LANES == 0 or packs_b(p) or odd_columns(p)):
+        return 0
+    return p.k - (round_up(p.n, LANES) - p.n + p.b.row - 1) // p.b.row
 
 
 cdef void blocked_product(const Product *p, const Region *part, float *workspace) noexcept nogil:
     cdef float *transposed = workspace + packed_b_size(p)
     cdef float *packed_a = transposed + transposed_size(p)
     cdef float *gradient = packed_a + packed_a_size(p)
-    cdef Py_ssize_t left, front, top, n, odd
+    cdef Py_ssize_t left, front, top, n, odd, roomy = roomy_rows(p)
     cdef Region block
     cdef Panels b
     cdef Strip s
@@ -192,8 +209,9 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
     for left from part.left <= left < part.right by BLOCK_COLS:
         n = min(part.right - left, BLOCK_COLS)
         odd = odd_columns(p) if left + n == p.n else 0
-        for front from 0 <= front < max(p.k, 1) by BLOCK_DEPTH:
-            s.k = min(p.k - front, BLOCK_DEPTH)
+        front, finishing = 0, False
+        while not finishing:
+            s.k = min((roomy if front < roomy else p.k) - front, BLOCK_DEPTH)
             finishing = front + s.k == p.k
             s.relu = p.relu and finishing
             if packs_b(p):
@@ -201,7 +219,7 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
             elif p.layout == PANELS:
                 b = in_panels(p.b.data, p.k, p.n, front, left)
             else:
-                b = in_place(p, front, s.k, left, n, workspace)
+                b = in_place(p, front, s.k, left, n - odd, front < roomy, workspace)
             if odd:
                 c = strided(transposed, round_up(s.k, LINE), 1)
                 a = strided(b.tail + (n - odd) % PANEL, 1, b.tail_row)
@@ -225,6 +243,7 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
                     run_stages(p, &block, &c)
                     if p.update != NULL:
                         update_block(p.update, &block, &c)
+            front += s.k
 
 
 cdef void dot_product(const Product *p, const Region *part, Py_ssize_t span) noexcept nogil:
