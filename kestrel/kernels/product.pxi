@@ -206,12 +206,15 @@ cdef void blocked_product(const Product *p, const Region *part, float *workspace
     cdef Strip s
     cdef Strided c, a
     cdef bint finishing
-    for left from part.left <= left < part.right by BLOCK_COLS:
-        n = min(part.right - left, BLOCK_COLS)
+    # A is packed again for each block of columns, so then blocks of the same size are wider and less deep.
+    cdef bint wide = packs_a(p) and not p.sparse and p.k > BLOCK_DEPTH and p.n > BLOCK_COLS
+    cdef Py_ssize_t cols = <int>BLOCK_COLS << wide, depth = <int>BLOCK_DEPTH >> wide
+    for left from part.left <= left < part.right by cols:
+        n = min(part.right - left, cols)
         odd = odd_columns(p) if left + n == p.n else 0
         front, finishing = 0, False
         while not finishing:
-            s.k = min((roomy if front < roomy else p.k) - front, BLOCK_DEPTH)
+            s.k = min((roomy if front < roomy else p.k) - front, depth)
             finishing = front + s.k == p.k
             s.relu = p.relu and finishing
             if packs_b(p):
