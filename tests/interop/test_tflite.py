@@ -1,6 +1,8 @@
 """TFLite files give what LiteRT's reference kernels give."""
 
 import copy
+import itertools
+import re
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType  # noqa: E402
 
 from kestrel.interop.tflite.rules import RULES  # noqa: E402
 
-from .tflite_files import FLOAT, IMAGE, INTEGER, Writer, packed, pooling, with_ints, written  # noqa: E402
+from .tflite_files import FLOAT, IMAGE, INTEGER, Writer, packed, pooling, unary, with_ints, written  # noqa: E402
 
 MLPERF = ["anomaly_int8", "keyword_int8", "resnet_int8"]
 
@@ -77,6 +79,43 @@ def test_int8_op_is_integer_and_within_a_step(case, load):
     for got, levels in zip(net.predict_int8(inputs).values(), expected, strict=True):
         assert steps_apart(got, levels).max() <= 1
         assert len(np.unique(levels)) > 3
+
+
+@pytest.mark.parametrize("case", INTEGER)
+def test_with_any_tensor_rescaled_a_file_is_refused_or_means_what_it_does_to_litert(case, load):
+    for index, field in itertools.product(range(len(written(INTEGER[case]).graph.tensors)), ("scale", "zeroPoint")):
+        w = written(INTEGER[case], "int8")
+        if not (levels := w.graph.tensors[index].quantization):
+            continue
+        setattr(levels, field, [each * 1.5 if field == "scale" else each + 9 for each in getattr(levels, field)])
+        try:
+            opened = interpreter(packed(w.model))
+            net = load(packed(w.model))
+            inputs = draw(net, "int8")
+            expected = litert(opened, *inputs.values())
+        except ks.FormatError as error:
+            assert re.search("must span|must have a zero point of 0|the input's times the weights'", str(error))
+        except RuntimeError:  # LiteRT gives the file no meaning
+            pass
+        else:
+            for got, wanted in zip(net.predict_int8(inputs).values(), expected, strict=True):
+                assert steps_apart(got, wanted).max() <= 2
+
+
+def test_int8_negation_needs_the_opposite_zero_point(load):
+    with pytest.raises(ks.FormatError, match=r"NEG 't1': its levels span -3.57 to 4.08, but must span -4.11 to 3.54"):
+        load(packed(written(unary("NEG", None, 0.03, -9), "int8").model))
+    content, x = packed(written(unary("NEG", None, 0.03, 9), "int8").model), np.arange(-84, 84, dtype=np.int8)
+    x = x.reshape(IMAGE)
+    assert not steps_apart(load(content).predict_int8(x), *litert(interpreter(content), x)).any()
+
+
+def test_scales_that_differ_by_rounding_pass(load):
+    w = written(INTEGER["max pool"], "int8")
+    w.graph.tensors[-1].quantization.scale[0] *= 1 + 1e-5
+    net = load(packed(w.model))
+    (x,) = draw(net, "int8").values()
+    assert not steps_apart(net.predict_int8(x), *litert(interpreter(packed(w.model)), x)).any()
 
 
 @pytest.mark.parametrize("case", ["dense", "conv", "depthwise", "add", "max pool"])

@@ -16,17 +16,16 @@ from kestrel.graph.shapes import BATCH
 from kestrel.interop.simplify import simplify
 from kestrel.interop.tflite.reader import Call, Source, Tensor
 from kestrel.interop.tflite.rules import RULES, Layers, Site, Value, activated, as_node
+from kestrel.interop.tflite.scales import LOWEST_LEVELS, check_scales, has_one_scale
 from kestrel.model import Model
 from kestrel.network import Network
-
-LOWEST_LEVELS = {"int8": -128, "uint8": 0}
 
 
 def _as_stored(x: Node, tensor: Tensor) -> Node:
     """x as the tensor holds it: rounded to its levels, if it is quantized."""
     if shapes.size(x.shape) > MAX_ROW_ELEMENTS:
         raise ValueError(f"{tensor.name!r} has shape {x.shape}, and the limit is {MAX_ROW_ELEMENTS:,} values")
-    if tensor.type in LOWEST_LEVELS and tensor.scales.size == 1:
+    if has_one_scale(tensor):
         return mark(x, Scale(tensor.scales.item(), tensor.zero_points.item() - LOWEST_LEVELS[tensor.type]))
     if tensor.type not in (("int32", "int64") if x.dtype == "int32" else ("float32",)):
         raise ValueError(f"{tensor.name!r} holds {tensor.type}; only float32, and int8 or uint8 with one scale, work")
@@ -94,7 +93,9 @@ class _Lowering:
         tensors = [self.tensors[index] for index in call.outputs]
         made = RULES[call.op](Site(call.options, tensors[0], self.layers), *inputs)
         pairs = zip(made if isinstance(made, list) else [made], tensors, strict=True)
-        return [_as_stored(activated(x, call.options), tensor) for x, tensor in pairs]
+        results = [_as_stored(activated(x, call.options), tensor) for x, tensor in pairs]
+        check_scales(call.op, [self.tensors[index] for index in call.inputs if index != -1], tensors)
+        return results
 
 
 def _network(source: Source, batched: bool) -> Network:
