@@ -151,11 +151,11 @@ class _Body:
         exact = isinstance(length, int) and length % covered == 0
         return Index(name, None if exact else self._let(f"{name} < {_runtime(length)}"), size)
 
+    def _chunk(self, left: int, size: int, length: int, axes: str) -> Index:
+        return self._index(left, size, length, axes, 1 if left + size <= length else length + 1)
+
     def _chunks(self, length: int, axes: str) -> list[Index]:
-        return [
-            self._index(left, size, length, axes, 1 if left + size <= length else length + 1)
-            for left, size in chunks(length)
-        ]
+        return [self._chunk(left, size, length, axes) for left, size in chunks(length)]
 
     def _columns(self, cols: int) -> list[Index]:
         return [self.wide] if self.group.width else self._chunks(cols, "None, :")
@@ -265,8 +265,7 @@ class _Body:
         if maker:
             pairs = zip(self._values[maker], chunks(max(work.depth, 2)), strict=True)
             for tile, (left, size) in pairs:
-                covered = 1 if left + size <= work.depth else work.depth + 1
-                across, down = (self._index(left, size, work.depth, axes, covered) for axes in ("None, :", ":, None"))
+                across, down = (self._chunk(left, size, work.depth, axes) for axes in ("None, :", ":, None"))
                 accumulate(self._let(f"{self._filled(tile, (self.row.size, size), across.mask)}.to(tl.{kind})"), down)
             return sums
         step = min(self.block.depth(self.settings.half), chunks(max(work.depth, 2))[0][1])
