@@ -374,6 +374,18 @@ def test_ctrl_c_stops_evaluate_and_leaves_a_usable_network():
     assert net.evaluate(rows[:4], rows[:4]).loss == cost
 
 
+@pytest.mark.parametrize("inputs", [1, 2, 9])
+@pytest.mark.parametrize("outputs", [1, 2, 3, 4, 5, 17])
+def test_a_step_of_a_thin_layer_on_a_long_batch_follows_the_float64_gradient(isa, inputs, outputs):
+    rng = np.random.default_rng(0)
+    for rows in (100, 512, 1100):
+        net = ks.Network([inputs, outputs], seed=0)
+        x, y = rng.normal(size=(rows, inputs)), rng.normal(size=(rows, outputs))
+        w, b = net.get_weights()
+        net.trainer(loss="mse", optimizer=ks.SGD(1.0), batch_size=rows)(x, y)
+        np.testing.assert_allclose(net.get_weights()[0], w - 2 * x.T @ (x @ w + b - y) / y.size, atol=1e-5)
+
+
 def test_a_trainer_takes_one_row_a_short_batch_and_negative_weights():
     net = classifier()
     step = net.trainer(optimizer=ks.SGD(0.1), batch_size=8, weighted=True)

@@ -48,7 +48,7 @@ cdef inline Py_ssize_t packed_b_size(const Product *p) noexcept nogil:
 
 
 cdef inline Py_ssize_t transposed_size(const Product *p) noexcept nogil:
-    return round_up(min(p.k, BLOCK_DEPTH), LINE) * LANES if p.m > 1 else 0
+    return round_up(min(p.k, BLOCK_DEPTH), LINE) * LANES if p.m > 1 or p.layout == STRIDED else 0
 
 
 cdef inline Py_ssize_t packed_a_size(const Product *p) noexcept nogil:

@@ -13,9 +13,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kestrel as ks
-from kestrel import training
 from kestrel.core.forward import Executor
 from kestrel.graph import compiler, plan
+from kestrel.graph.back_end import BackEnd
 from kestrel.graph.placement import align
 
 GUARD = 256  # bytes; the widest panel
@@ -65,8 +65,9 @@ class Guards:
         monkeypatch.setattr(plan, "place", apart)
         monkeypatch.setattr(compiler, "make_code", recorded)
         monkeypatch.setattr(compiler, "_single_op", compiler._single_op.__wrapped__)  # its cache outlives the test
-        for name in ("Scorer", "Stepper"):
-            monkeypatch.setattr(training, name, self.watched(getattr(training, name)))
+        loops = BackEnd().loops()
+        loops = loops._replace(Scorer=self.watched(loops.Scorer), Stepper=self.watched(loops.Stepper))
+        monkeypatch.setattr(BackEnd, "loops", lambda _: loops)
 
     def watched(self, kind):
         def make(code, weights, arena, slots, *rest):
@@ -120,6 +121,7 @@ def test_predicting_and_training_keep_to_their_buffers(isa, rng, monkeypatch, bu
     for found, wanted in zip(results(guards.executor), expected, strict=True):
         assert np.isfinite(found).all()
         assert_array_equal(found, wanted)
+    assert {type(program).__name__ for program in guards.programs} == {"Executor", "Scorer", "Stepper"}
     assert guards.intact()
 
 
@@ -130,6 +132,17 @@ def test_a_quantized_network_keeps_to_its_buffers(integer_isa, rng, monkeypatch,
     expected, guards = predictions(ks.quantize(network(build, shape), x), x), Guards(monkeypatch)
     found = predictions(guards.executor(ks.quantize(network(build, shape), x)), x)
     assert_array_equal(np.concatenate(found), np.concatenate(expected))
+    assert guards.intact()
+
+
+@pytest.mark.parametrize("rows", [64, 512, 640])
+@pytest.mark.native
+def test_a_thin_product_keeps_to_its_workspace(isa, rng, monkeypatch, set_threads, rows):
+    """With one layer no larger product sizes the workspace, and the next slot begins with a guard."""
+    set_threads(2)
+    guards = Guards(monkeypatch)
+    for inputs, outputs in itertools.product((1, 2, 9), (1, 2, 4, 5, 17)):
+        ks.Network([inputs, outputs]).trainer(batch_size=rows)(*(rng.normal(size=(rows, n)) for n in (inputs, outputs)))
     assert guards.intact()
 
 

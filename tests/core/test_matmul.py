@@ -17,6 +17,9 @@ SIZES = [
     *[(1, 70, 200), (2, 100, 5), (7, 200, 21), (31, 400, 7), (32, 63, 129), (33, 64, 130), (65, 65, 65)],
     *[(95, 9, 255), (96, 9, 256), (97, 9, 257), (9, 20, 530), (3, 511, 18), (40, 512, 18), (40, 513, 18)],
     *[(1, 1030, 70), (100, 1025, 3), (193, 400, 9), (1, 700, 1), (32, 16, 2), (70, 40, 6), (4099, 17, 3)],
+    # Long and thin, where b is read in place or dealt out to dot products; then blocks that are wide, not deep.
+    *[(m, k, n) for m, k in [(1, 301), (3, 67), (11, 530)] for n in (2, 3, 4, 5, 15, 17, 79)],
+    *[(8, 70, 300), (2, 600, 531), (130, 515, 514)],
 ]
 
 VIEWS = {
@@ -63,7 +66,7 @@ def test_nothing_beyond_the_arrays_is_touched(isa, rng, fenced, transposes):
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 def test_views_with_any_strides_match_float64(isa, rng, method, transposes):
     outs = itertools.cycle(list(VIEWS.values())[:5])
-    for m, k, n in [(1, 30, 19), (19, 30, 1), (3, 50, 18), (37, 20, 35)]:
+    for m, k, n in [(1, 30, 19), (19, 30, 1), (3, 50, 18), (9, 50, 3), (37, 20, 35)]:
         a, b = operands(rng, (m, k, n), transposes)
         for left, right in itertools.product(VIEWS.values(), repeat=2):
             check(left(a), right(b), next(outs)(np.full((m, n), GUARD)), transposes, method)
