@@ -1,6 +1,7 @@
 """Fixtures and rules for the whole suite."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,13 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 # Every run draws the same examples, and a busy machine fails none of them.
 settings.register_profile("kestrel", derandomize=True, deadline=None, database=None)
 settings.load_profile("kestrel")
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """PyTorch's own seed differs in each process."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

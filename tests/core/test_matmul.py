@@ -72,6 +72,13 @@ def test_views_with_any_strides_match_float64(isa, rng, method, transposes):
             check(left(a), right(b), next(outs)(np.full((m, n), GUARD)), transposes, method)
 
 
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_a_flipped_column_has_a_workspace_of_its_own(isa, rng, count):
+    """It becomes a product of one row, whose transposed result lies just after the workspace."""
+    a, b = operands(rng, (count, 1000, 1), (True, False))
+    check(a, b, np.zeros((count, 2), np.float32)[:, :1], (True, False), "simd")
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_zero_times_infinity_is_nan_in_its_own_column(isa, method):
     b = np.ones((70, 130), np.float32)

@@ -12,7 +12,9 @@ from .watch import watch
 def torch(monkeypatch):
     pytest.importorskip("triton")
     watch(monkeypatch)
-    return pytest.importorskip("torch")
+    module = pytest.importorskip("torch")
+    module.manual_seed(0)
+    return module
 
 
 @pytest.fixture

@@ -110,6 +110,16 @@ def test_int8_negation_needs_the_opposite_zero_point(load):
     assert not steps_apart(load(content).predict_int8(x), *litert(interpreter(content), x)).any()
 
 
+def test_a_dense_layer_with_one_scale_may_have_a_zero_point(load):
+    w = Writer("int8")
+    x, weights = w.input(), w.tensor((5, 168), "int8", w.rng.integers(-100, 100, (5, 168)), [2e-3], 9)
+    bias = w.tensor((5,), "int32", w.rng.integers(-3000, 3000, 5), [6e-5])
+    w.op("FULLY_CONNECTED", [x, weights, bias], w.value((1, 5), 0.1), "FullyConnected")
+    net = load(packed(w.model))
+    (x,) = draw(net, "int8").values()
+    assert steps_apart(net.predict_int8(x), *litert(interpreter(packed(w.model)), x)).max() <= 1
+
+
 def test_scales_that_differ_by_rounding_pass(load):
     w = written(INTEGER["max pool"], "int8")
     w.graph.tensors[-1].quantization.scale[0] *= 1 + 1e-5

@@ -1,7 +1,7 @@
 """Finds scales that break LiteRT's 8-bit specification.
 
-Its kernels assume what it requires, and ignore what the file states, so such a file would mean one model there and
-another here. Differences of less than a step pass.
+Some or all of its kernels assume what it requires, and ignore what the file states, so such a file would mean one model
+there and another here. Differences of less than a step pass.
 """
 
 from collections.abc import Sequence
@@ -36,8 +36,9 @@ def _check_range(result: Tensor, needed: Array, whose: str) -> None:
         )
 
 
-def _check_layer(result: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> None:
-    if weights.type == "int8" and weights.zero_points.any():
+def _check_layer(op: str, result: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> None:
+    heeded = op == "FULLY_CONNECTED" and weights.scales.size == 1
+    if weights.type == "int8" and weights.zero_points.any() and not heeded:
         raise ValueError(f"the int8 weights {weights.name!r} must have a zero point of 0")
     if bias and bias.data is not None and bias.scales.size and weights.scales.size:
         assumed = bias._replace(scales=x.scales * weights.scales, zero_points=np.zeros_like(weights.scales))
@@ -55,4 +56,4 @@ def check_scales(op: str, inputs: Sequence[Tensor], results: Sequence[Tensor]) -
         elif op == "NEG" and has_one_scale(x := inputs[0]):  # it negates the levels
             _check_range(result, _range(x._replace(zero_points=-x.zero_points)), "")
         elif op in LAYERS and has_one_scale(inputs[0]):
-            _check_layer(result, *inputs)
+            _check_layer(op, result, *inputs)
