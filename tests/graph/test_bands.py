@@ -37,34 +37,47 @@ def results(net, x, y):
     return np.concatenate([np.ravel(each) for each in found + net.get_weights()])
 
 
-def cases(rng):
+def layered(rng):
     for build, shape in [(dense, (23,)), (convolutional, (7, 5, 3)), (recurrent, (3, 5))]:
         x, y = np.maximum(rng.normal(size=(103, *shape)), 0), rng.normal(size=(103, 3))
         yield network(build, shape), x, y
+
+
+def random_graphs(_):
     for seed in range(40):
         recipe = (Recipe, LayeredRecipe)[seed % 2](seed)
         net = ks.Network.from_graph(recipe.inputs, recipe.outputs, seed=0)
         yield net, recipe.draw(recipe.inputs, 103), recipe.draw(recipe.outputs, 103)
 
 
-@pytest.mark.native
-def test_bands_give_the_results_of_whole_instructions(isa, monkeypatch, encoded):
+def compare(cases, monkeypatch, encoded):
+    """Returns the kinds of cut that were made."""
     whole = [results(*case) for case in cases(np.random.default_rng(0))]
     assert not any(each.bands(plan.rows) for plan in encoded for each in plan.instructions)
     encoded.clear()
     cut_everything(monkeypatch)
     for case, wanted in zip(cases(np.random.default_rng(0)), whole, strict=True):
         np.testing.assert_allclose(results(*case), wanted, rtol=0, atol=2e-5 * np.abs(wanted).max())
-    made = {
+    return {
         (each.kind.name, Dimension(min(cut.axis, Dimension.LOOPS)).name)
         for plan in encoded
         for each in plan.instructions
         for cut in each.bands(plan.rows)
     }
-    assert made >= {
-        *itertools.product(("MAP", "COPY", "REDUCE", "PRODUCT"), ("M", "N", "LOOPS")),
-        *[("PRODUCT", "K"), ("WINDOW", "M"), ("WINDOW", "K"), ("NOISE", "N")],
+
+
+def test_layers_in_bands_give_the_results_of_whole_instructions(isa, monkeypatch, encoded):
+    assert compare(layered, monkeypatch, encoded) >= {
+        ("PRODUCT", "K"),
+        ("WINDOW", "M"),
+        ("WINDOW", "K"),
+        ("NOISE", "N"),
     }
+
+
+def test_random_graphs_in_bands_give_the_results_of_whole_instructions(monkeypatch, encoded):
+    kinds = itertools.product(("MAP", "COPY", "REDUCE", "PRODUCT"), ("M", "N", "LOOPS"))
+    assert compare(random_graphs, monkeypatch, encoded) >= set(kinds)
 
 
 def test_threads_share_a_band_without_changing_a_bit(monkeypatch):
