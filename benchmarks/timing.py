@@ -72,12 +72,14 @@ def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
         yield from islice(cycle(names), first, first + len(names))
 
 
-def race(calls: Mapping[str, Call], quick: bool = False, threads: int = 1) -> dict[str, float]:
+def race(
+    calls: Mapping[str, Call], quick: bool = False, threads: int = 1, fewest: int = FEWEST_ROUNDS
+) -> dict[str, float]:
     """Returns each contender's median seconds a call."""
     seconds = TURN_SECONDS / 5 if quick else TURN_SECONDS
     plans = {name: call.calibrate(seconds) for name, call in calls.items()}
     affordable = int(RACE_SECONDS / sum(count * each for count, each in plans.values()))
-    rounds = FEWEST_ROUNDS if quick else min(max(affordable, FEWEST_ROUNDS), MOST_ROUNDS)
+    rounds = FEWEST_ROUNDS if quick else max(min(affordable, MOST_ROUNDS), fewest)
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for name in turns(list(calls), rounds):
         if threads > 1:

@@ -12,6 +12,7 @@ from ..timing import Call, race
 from ..workloads import NETWORKS
 
 BASELINE = "`import numpy`"
+ROUNDS = 41  # the target is a difference of two times, each of which wanders by more than a tenth
 
 
 def _python(source: str) -> Call:
@@ -26,6 +27,7 @@ def first_prediction(options: Options) -> Table:
             network(NETWORKS[name]).save(path)
             x = f"numpy.ones({NETWORKS[name].sizes[0]}, 'float32')"
             source = f"import numpy, kestrel; kestrel.load({path!r}).predict({x})"
-            rows.append(Row(name, race({KESTREL: _python(source), BASELINE: _python("import numpy")}, options.quick)))
+            calls = {KESTREL: _python(source), BASELINE: _python("import numpy")}
+            rows.append(Row(name, race(calls, options.quick, fewest=ROUNDS)))
     note = "A whole process that imports Kestrel, loads the model and predicts once, beside one that imports NumPy."
     return Table("Start-up", rows, note, ratios=False)
