@@ -51,7 +51,7 @@ cdef Py_ssize_t first_largest(const float *x, Py_ssize_t count) noexcept nogil:
     cdef Strided span, out = strided(<float *>&found, 1, 0)
     for left from 0 <= left < count by ARGMAX_SPAN:
         span = strided(x + left, 0, 1)
-        active_kernels().reduce(ARGMAX, 1, min(count - left, <Py_ssize_t>ARGMAX_SPAN), &out, &span)
+        active_kernels().reduce(ARGMAX, 1, min(count - left, <Py_ssize_t>ARGMAX_SPAN), &out, &span, False)
         if beats(x[left + found], x[best]):
             best = left + found
     return best
@@ -241,7 +241,7 @@ cdef class Matrix:
         cdef Strided x = strided(self.data, self.stride, 1)
         cdef Strided out = strided(<float *>sums.data, along_rows, not along_rows)
         state = leave_python_if_large(self)
-        active_kernels().reduce(SUM, self.rows, self.cols, &out, &x)
+        active_kernels().reduce(SUM, self.rows, self.cols, &out, &x, False)
         return_to_python(state)
         return sums
 

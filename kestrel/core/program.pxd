@@ -73,7 +73,7 @@ cdef struct Instruction:
     double row_work  # for each row of the batch, if threads may take some rows each; otherwise 0
     Py_ssize_t fixed[3]  # m, n and k are each fixed + per_row * rows
     Py_ssize_t per_row[3]
-    Py_ssize_t origin  # where a piece begins in a product's k, or in a stream of noise
+    Py_ssize_t origin  # where a piece begins in an axis that is summed, or in a stream of noise
     Operand operands[OPERANDS]
     double work  # in multiply-adds, at the planned rows
     Loop loops[MAX_RANK]  # around the kernel, for values of more than two axes

@@ -99,7 +99,7 @@ cdef inline void dispatch(const Instruction *ins, const Machine *machine, const 
         y = locate(ins, 2, machine, shifts)
         kernels.map(<Function>ins.code, m, n, &out, &x, &y)
     elif ins.kind == REDUCE:
-        kernels.reduce(<Reduction>ins.code, m, n, &out, &x)
+        kernels.reduce(<Reduction>ins.code, m, n, &out, &x, ins.origin != 0)
     elif ins.kind == COPY:
         kernels.copy(m, n, &out, &x)
     elif ins.kind == UPDATE:
@@ -143,7 +143,7 @@ cdef Py_ssize_t length_of(const Instruction *ins, int axis, const Machine *machi
 
 
 cdef void narrow(Instruction *ins, int axis, Py_ssize_t first, Py_ssize_t end, const Machine *machine) noexcept nogil:
-    """Keep a stretch of one axis of a float instruction. The pieces of a product's k must run in order."""
+    """Keep a stretch of one axis of a float instruction. Pieces of an axis that is summed must run in order."""
     cdef Py_ssize_t step = first * <Py_ssize_t>sizeof(float)
     cdef int slot, still = -1  # the operand that has no such axis
     if axis >= LOOPS:
@@ -165,7 +165,7 @@ cdef void narrow(Instruction *ins, int axis, Py_ssize_t first, Py_ssize_t end, c
         for slot in range(OPERANDS):
             if slot != still:
                 ins.operands[slot].offset += step * (ins.operands[slot].row if axis == M else ins.operands[slot].col)
-    if axis == K or ins.kind == NOISE:
+    if axis == K or ins.kind == NOISE or (ins.kind == REDUCE and axis == M and ins.operands[0].row == 0):
         ins.origin += first
     ins.fixed[axis], ins.per_row[axis] = end - first, 0
 

@@ -15,12 +15,11 @@ Extent = tuple[int, bool]  # a count, and whether it is multiplied by the rows
 
 BAND_WORK = 5e8  # multiply-adds, a few milliseconds
 BAND_VALUES = 2**21  # read or written; about 15 ms where a virtual machine must first find the pages
-BAND_UNITS: dict[int, int] = {  # a product's bands are multiples of these
+BAND_UNITS: dict[int, int] = {  # bands of products and of sums are multiples of these
     Dimension.M: 96,  # of every kernel's height
     Dimension.N: 256,  # of the columns in a cached block
     Dimension.K: 512,  # of that block's depth, so that a sum keeps its order
 }
-LINE = 16  # floats in a cache line
 
 
 class Cut(NamedTuple):
@@ -64,9 +63,8 @@ class Instruction(NamedTuple):
             return [rows] if rows in batched else [*batched[:1], rows]
         if shares := self.shares():
             return [shares]
-        if self.kind == Kind.WINDOW:  # the gradient of a depthwise convolution's weights, with the batch in k
-            return batched[:1]
-        return [Cut(Dimension.N, LINE)] if self._reduces_columns() else []
+        # What is left sums over the batch: the gradient of a depthwise convolution's weights, or of a bias.
+        return batched[:1] if self.kind == Kind.WINDOW or self._reduces_columns() else []
 
     def _size(self, lengths: dict[int, int]) -> float:
         """How many bands it would fill with axes of these lengths."""

@@ -55,16 +55,20 @@ cdef inline float fold_row(Reduction reduction, const float *x, Py_ssize_t count
 
 
 cdef inline void fold_block(Reduction reduction, Py_ssize_t rows, Py_ssize_t cols,
-                            const Strided *out, const Strided *x) noexcept nogil:
+                            const Strided *out, const Strided *x, bint adds) noexcept nogil:
     cdef Py_ssize_t i, j
     cdef int lanes
+    cdef vec result
     if out.col == 0:
         for i in range(rows):
             out.data[i * out.row] = fold_row(reduction, x.data + i * x.row, cols)
     else:
         for j from 0 <= j < cols by LANES:
             lanes = min(cols - j, LANES)
-            vstore_part(out.data + j, fold(reduction, x.data + j, rows, x.row, lanes), lanes)
+            result = fold(reduction, x.data + j, rows, x.row, lanes)
+            if adds:
+                result = combine(reduction, vload_part(out.data + j, lanes), result)
+            vstore_part(out.data + j, result, lanes)
 
 
 cdef inline int32_t argmax_row(const float *x, Py_ssize_t count) noexcept nogil:
@@ -113,14 +117,17 @@ cdef inline void softmax_rows(bint logarithm, Py_ssize_t rows, Py_ssize_t cols,
 
 
 cdef void reduce_block(Reduction reduction, Py_ssize_t rows, Py_ssize_t cols,
-                       const Strided *out, const Strided *x) noexcept nogil:
-    """Reduce each row of x, whose columns are adjacent. SUM and MAX reduce each column instead if out.col is 1."""
+                       const Strided *out, const Strided *x, bint adds) noexcept nogil:
+    """Reduce each row of x, whose columns are adjacent.
+
+    SUM and MAX reduce each column instead if out.col is 1, and then with `adds` they take in what out holds.
+    """
     cdef Py_ssize_t i
     cdef Strided to, source
     if reduction == SUM:
-        fold_block(SUM, rows, cols, out, x)
+        fold_block(SUM, rows, cols, out, x, adds)
     elif reduction == MAX:
-        fold_block(MAX, rows, cols, out, x)
+        fold_block(MAX, rows, cols, out, x, adds)
     elif reduction == NAN_FLAG:
         for i in range(rows):
             out.data[i * out.row] = nan_flag(x.data + i * x.row, cols)

@@ -154,7 +154,7 @@ cdef struct Kernels:
     void (*gather)(float *out, const float *x, Py_ssize_t width, const Py_ssize_t *chosen,
                    Py_ssize_t count) noexcept nogil
     void (*reduce)(Reduction reduction, Py_ssize_t rows, Py_ssize_t cols,
-                   const Strided *out, const Strided *x) noexcept nogil
+                   const Strided *out, const Strided *x, bint adds) noexcept nogil
     void (*update)(const Update *u, const Region *part, const Strided *gradient) noexcept nogil
     void (*noise)(float *out, Py_ssize_t origin, Py_ssize_t count, uint64_t key) noexcept nogil
     double (*total)(const float *x, Py_ssize_t count) noexcept nogil

@@ -100,9 +100,9 @@ def test_threads_share_a_band_without_changing_a_bit(monkeypatch):
     [
         (lambda: ks.Network([1500, 1500, 1], "tanh"), 160_000),
         (lambda: ks.Network([784, 128, 10], output="softmax", dropout=0.2), 600_000),
-        (lambda: ks.Network([8, 32, 32, 1]), 1_000_000),
+        (lambda: ks.Network([8, 32, 32, 1]), 5_000_000),
         (lambda: network(dense, (523,)), 200_000),
-        (lambda: network(convolutional, (28, 28, 3)), 10_000),
+        (lambda: network(convolutional, (28, 28, 3)), 50_000),
         (lambda: network(recurrent, (10, 40)), 200_000),
     ],
 )
