@@ -4,9 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
+import kestrel as ks
 from kestrel.kernels import table
 
 # Triton reads this once, as it is imported. .ci/gpu sets it to 0, which runs tests/cuda on a GPU.
@@ -22,6 +24,18 @@ def seeded_torch():
     """PyTorch's own seed differs in each process."""
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = ks.threads()
+    yield ks.set_threads
+    ks.set_threads(before)
 
 
 @pytest.fixture(scope="session")

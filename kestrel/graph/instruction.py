@@ -40,24 +40,25 @@ class Instruction(NamedTuple):
     def axes(self) -> dict[int, Extent]:
         return dict(enumerate(self.extents)) | {Dimension.LOOPS + i: loop[0] for i, loop in enumerate(self.loops)}
 
-    def _batch_rows(self) -> Cut | None:
-        """One piece for each row of the batch, if the pieces need nothing from one another."""
-        joined = Dimension.K
-        if self.kind == Kind.REDUCE:
-            joined = Dimension.M if self._reduces_columns() else Dimension.N
-        batched = (Cut(axis, count) for axis, (count, by_row) in self.axes().items() if by_row and axis != joined)
-        return next(batched, None)
+    def _batch_rows(self) -> list[Cut]:
+        """For each axis that holds the batch, the cut into its rows."""
+        return [Cut(axis, count) for axis, (count, by_row) in self.axes().items() if by_row]
 
     def _reduces_columns(self) -> bool:
         return self.kind == Kind.REDUCE and self.code in (Reduction.SUM, Reduction.MAX) and self.operands[0][3] != 0
 
     def shares(self) -> Cut | None:
-        """The pieces that threads may take some of each. Products find their own."""
-        return self._batch_rows() if self.kind in (Kind.MAP, Kind.COPY, Kind.REDUCE, Kind.WINDOW, Kind.NOISE) else None
+        """Independent rows of the batch, which threads may take some of each. Products find their own."""
+        if self.kind not in (Kind.MAP, Kind.COPY, Kind.REDUCE, Kind.WINDOW, Kind.NOISE):
+            return None
+        joined = Dimension.K
+        if self.kind == Kind.REDUCE:
+            joined = Dimension.M if self._reduces_columns() else Dimension.N
+        return next((cut for cut in self._batch_rows() if cut.axis != joined), None)
 
     def _finest_cuts(self) -> list[Cut]:
         """The ways to cut this, best first. An update is never cut, since the weights must change all at once."""
-        batched = [Cut(axis, BAND_UNITS.get(axis, count)) for axis, (count, by_row) in self.axes().items() if by_row]
+        batched = [Cut(axis, BAND_UNITS.get(axis, count)) for axis, count in self._batch_rows()]
         if self.kind == Kind.PRODUCT:
             rows = Cut(Dimension.M, BAND_UNITS[Dimension.M])
             return [rows] if rows in batched else [*batched[:1], rows]

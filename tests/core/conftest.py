@@ -14,18 +14,6 @@ import pytest
 import kestrel as ks
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture
-def set_threads():
-    before = ks.threads()
-    yield ks.set_threads
-    ks.set_threads(before)
-
-
 @pytest.fixture(scope="session")
 def python():
     """Runs source in a new interpreter, with these environment variables, and returns what it printed."""

@@ -24,11 +24,6 @@ def place(torch):
 
 
 @pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture
 def close(torch):
     """The error, relative to the largest value, must be under what the docs promise."""
 

@@ -80,18 +80,14 @@ def test_random_graphs_in_bands_give_the_results_of_whole_instructions(monkeypat
     assert compare(random_graphs, monkeypatch, encoded) >= set(kinds)
 
 
-def test_threads_share_a_band_without_changing_a_bit(monkeypatch):
-    rng = np.random.default_rng(0)
+def test_threads_share_a_band_without_changing_a_bit(rng, set_threads, monkeypatch):
     monkeypatch.setattr(instruction, "BAND_VALUES", 2**18)
-    x, y, before, found = rng.normal(size=(9500, 23)), rng.dirichlet(np.ones(3), 9500), ks.threads(), []
-    try:
-        for threads in (1, 3):
-            ks.set_threads(threads)
-            net = network(dense, (23,))
-            net.fit(x, y, epochs=1, batch_size=9000, seed=0, progress=False)
-            found.append(np.concatenate([w.ravel() for w in net.get_weights()]))
-    finally:
-        ks.set_threads(before)
+    x, y, found = rng.normal(size=(9500, 23)), rng.dirichlet(np.ones(3), 9500), []
+    for threads in (1, 3):
+        set_threads(threads)
+        net = network(dense, (23,))
+        net.fit(x, y, epochs=1, batch_size=9000, seed=0, progress=False)
+        found.append(np.concatenate([w.ravel() for w in net.get_weights()]))
     np.testing.assert_array_equal(*found)
 
 
